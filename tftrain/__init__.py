@@ -1,0 +1,68 @@
+"""A training loop for TensorFlow 2 and Keras."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tftrain import schedules
+from tftrain.errors import CheckpointError, DataError, NonFiniteError, TrainingError
+from tftrain.history import History
+
+if TYPE_CHECKING:
+    from tftrain.classic import fit_one_epoch, resume
+    from tftrain.diagnostics.preflight import check
+    from tftrain.diagnostics.range_test import find_lr
+    from tftrain.engine.replicas import enable_memory_growth
+    from tftrain.reporting.loss_history import LossHistory
+    from tftrain.reporting.viewer import BatchViewer
+    from tftrain.storage.saving import Saving
+    from tftrain.storage.weights import load_weights, save_weights
+    from tftrain.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchViewer",
+    "CheckpointError",
+    "DataError",
+    "History",
+    "LossHistory",
+    "NonFiniteError",
+    "Saving",
+    "Trainer",
+    "TrainingError",
+    "check",
+    "enable_memory_growth",
+    "find_lr",
+    "fit_one_epoch",
+    "load_weights",
+    "resume",
+    "save_weights",
+    "schedules",
+]
+
+# Imported on first use, so that reading a history does not import TensorFlow.
+_HOMES = {
+    "BatchViewer": "reporting.viewer",
+    "LossHistory": "reporting.loss_history",
+    "Saving": "storage.saving",
+    "Trainer": "trainer",
+    "check": "diagnostics.preflight",
+    "enable_memory_growth": "engine.replicas",
+    "find_lr": "diagnostics.range_test",
+    "fit_one_epoch": "classic",
+    "load_weights": "storage.weights",
+    "resume": "classic",
+    "save_weights": "storage.weights",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tftrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tftrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,74 @@
+"""Checks of single arguments. Each error names the argument, what came and what is expected."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+import reprlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def describe(value: Any) -> str:
+    """A short account of a value for an error message."""
+    if value is None or isinstance(value, (str, numbers.Number)):
+        return reprlib.repr(value)
+    if isinstance(value, type):
+        return f"the class {value.__name__} (call it to make an object)"
+    return f"an object of type {type(value).__name__}"
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number, which may be spelled as a NumPy integer or as 10.0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number; got {describe(value)}.")
+    if not math.isfinite(value) or float(value) % 1 or float(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value}.")
+    return int(float(value))
+
+
+def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else count(name, value, minimum)
+
+
+def number(name: str, value: Any, *, positive: bool = False) -> float:
+    """A finite number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {describe(value)}.")
+    if not math.isfinite(value) or value < 0 or (positive and value == 0):
+        bound = "above 0" if positive else "0 or more"
+        raise ValueError(f"{name} must be a finite number, {bound}; got {value}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {describe(value)}.")
+    return choices[choices.index(value)]
+
+
+def path(name: str, value: Any) -> Path:
+    """An absolute path, so that a later change of directory moves nothing."""
+    if not isinstance(value, (str, os.PathLike)) or value == "":
+        raise TypeError(f"{name} must be a path; got {describe(value)}.")
+    if "://" in str(value):
+        raise ValueError(f"{name} must be a local or mounted path; got {value!r}.")
+    return Path(value).expanduser().absolute()
+
+
+def nearest(name: Any, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, and all the others."""
+    names = sorted(known)
+    close = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
+    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"Known: {listed}."
+
+
+def known_keys(what: str, given: Iterable[Any], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in given:
+        if key not in known:
+            raise ValueError(f"Unknown {what} {key!r}. {nearest(key, known)}")

@@ -1,0 +1,178 @@
+"""The values that a run logged, by epoch. Nothing here imports TensorFlow."""
+
+from __future__ import annotations
+
+import csv
+import html
+import io
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tftrain import arguments, plots
+from tftrain.errors import CheckpointError
+
+HISTORY_FILE = "history.csv"
+VALIDATIONS_FILE = "validations.csv"
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_RISING = ("acc", "auc", "precision", "recall", "iou", "dice", "f1", "fbeta", "r2", "psnr", "ssim")
+_FALLING = ("loss", "error", "entropy", "hinge", "divergence", "poisson", "cosh", "perplexity")
+_SHORT_NAMES = {"map": "max", "mae": "min", "mse": "min", "rmse": "min", "mape": "min", "msle": "min"}
+
+Columns = dict[str, list[float]]
+
+
+def guess_mode(name: str) -> str | None:
+    """Whether a logged value is best at its "min" or its "max", as far as its name tells."""
+    name = name.lower()
+    if any(word in name for word in _FALLING):
+        return "min"
+    if any(word in name for word in _RISING):
+        return "max"
+    return _SHORT_NAMES.get(name.rpartition("_")[2])
+
+
+class History:
+    """What a run logged.
+
+    `history` maps each name to one value an epoch, NaN where an epoch did not log it. `epoch` lists the
+    epochs, from 0. `validations` has a "step" list and one list a name for the validations of `val_every`.
+    """
+
+    def __init__(self) -> None:
+        self.epoch: list[int] = []
+        self.history: Columns = {}
+        self.validations: Columns = {}
+        self.monitor: tuple[str, str] | None = None
+
+    @classmethod
+    def read(cls, run_dir: str | os.PathLike[str]) -> History:
+        """The history of a run folder, or of one `history.csv`. The run may be going on."""
+        path = arguments.path("run_dir", run_dir)
+        history = cls()
+        history.history = _read_csv(path / HISTORY_FILE if path.is_dir() else path, "epoch")
+        history.epoch = [int(epoch) - 1 for epoch in history.history.pop("epoch")]
+        if (path / VALIDATIONS_FILE).is_file():
+            history.validations = _read_csv(path / VALIDATIONS_FILE, "step")
+        return history
+
+    @staticmethod
+    def compare(runs: Mapping[str, Any] | Sequence[Any], name: str = "val_loss") -> Any:
+        """A matplotlib figure of one value over several runs: histories or folders, listed or labelled."""
+        if not isinstance(runs, Mapping):
+            runs = {f"run {i + 1}" if isinstance(r, History) else str(r): r for i, r in enumerate(runs)}
+        curves = {}
+        for label, run in runs.items():
+            history = run if isinstance(run, History) else History.read(run)
+            arguments.known_keys(f"value in {label}:", [name], history.history)
+            curves[label] = ([epoch + 1 for epoch in history.epoch], history.history[name])
+        return plots.panels({name: curves})
+
+    def best_epoch(self, name: str | None = None, mode: str | None = None) -> int | None:
+        """The epoch, from 0, with the best finite value of `name`; by default the run's monitor."""
+        if name is None and self.monitor:
+            name, mode = self.monitor[0], mode or self.monitor[1]
+        name = name or ("val_loss" if "val_loss" in self.history else "loss")
+        if not self.epoch:
+            return None
+        arguments.known_keys("value", [name], self.history)
+        sign = -1 if arguments.choice("mode", mode or guess_mode(name), ("min", "max")) == "max" else 1
+        values = zip(self.history[name], self.epoch, strict=True)
+        return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of the losses, metrics and rate, with the best epoch marked."""
+        if not self.epoch:
+            raise ValueError("This history has no finished epoch to plot.")
+        epochs = [epoch + 1 for epoch in self.epoch]
+        panels: dict[str, plots.Curves] = {}
+        for name in sorted(self.history, key=lambda name: name == "learning_rate"):
+            panels.setdefault(name.removeprefix("val_"), {})[name] = (epochs, self.history[name])
+        best = self.best_epoch()
+        figure = plots.panels(panels, mark=None if best is None else ("best epoch", best + 1))
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame, indexed by the epoch from 1 as in `history.csv`."""
+        import pandas
+
+        return pandas.DataFrame(self.history, index=pandas.Index([e + 1 for e in self.epoch], name="epoch"))
+
+    def _add_epoch(self, epoch: int, logs: Mapping[str, float]) -> None:
+        _add_row(self.history, len(self.epoch), logs)
+        self.epoch.append(epoch)
+
+    def _add_validation(self, step: int, logs: Mapping[str, float]) -> None:
+        _add_row(self.validations, len(self.validations.get("step", ())), {"step": step, **logs})
+
+    def _files(self) -> dict[str, str]:
+        files = {HISTORY_FILE: _csv_text(self._columns())}
+        if self.validations:
+            files[VALIDATIONS_FILE] = _csv_text(list(self.validations.items()))
+        return files
+
+    def _columns(self) -> list[tuple[str, Sequence[float]]]:
+        return [("epoch", [epoch + 1 for epoch in self.epoch]), *self.history.items()]
+
+    def _cells(self) -> list[list[str]]:
+        names, columns = zip(*self._columns(), strict=True)
+        rows = [[str(epoch), *(f"{v:.4g}" for v in values)] for epoch, *values in zip(*columns, strict=True)]
+        if len(rows) > 30:
+            rows[10:-15] = [["..."] * len(names)]
+        return [list(names), *rows]
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        head, *body = self._cells()
+        return (
+            f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row(head, "th")}</thead>'
+            f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
+        )
+
+
+def _add_row(columns: Columns, length: int, row: Mapping[str, float]) -> None:
+    for name in row:
+        if name not in columns:
+            columns[name] = [math.nan] * length
+    for name, values in columns.items():
+        values.append(row.get(name, math.nan))
+
+
+def _csv_text(columns: Sequence[tuple[str, Sequence[float]]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    # A leading apostrophe keeps a spreadsheet from running a name as a formula.
+    writer.writerow("'" + name if name.lstrip(" ").startswith(_FORMULA_STARTS) else name for name, _ in columns)
+    writer.writerows(zip(*(values for _, values in columns), strict=True))
+    return text.getvalue()
+
+
+def _read_csv(path: Path, first: str) -> Columns:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        lines = io.StringIO(text, newline="")
+        names, *rows = (row for row in csv.reader(lines, strict=True) if any(map(str.strip, row)))
+        if names[0].strip() != first:
+            raise ValueError(f"its first column must be {first!r}, followed by a comma; got {names[0][:40]!r}")
+        for number, row in enumerate(rows, start=2):
+            if len(row) != len(names):
+                raise ValueError(f"row {number} has {len(row)} cells under {len(names)} names")
+        return {
+            name.strip().removeprefix("'"): [float(row[i].strip() or "nan") for row in rows]
+            for i, name in enumerate(names)
+        }
+    except (OSError, ValueError, csv.Error) as error:
+        raise CheckpointError(f"Cannot read the history {path}: {error}.") from error

@@ -1,0 +1,57 @@
+"""Figures, drawn without pyplot so that matplotlib's backend and open figures stay as they are."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Curves = dict[str, tuple[Sequence[float], Sequence[float]]]
+
+MISSING = 'matplotlib is not installed: install it, or tftrain with the "plot" extra'
+
+
+def available() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
+def plain(text: str) -> str:
+    """Text that matplotlib shows as it is, not as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def png(figure: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def new_figure(width: float, height: float) -> Any:
+    if not available():
+        raise ImportError(f"Cannot plot, because {MISSING}.")
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(width, height), dpi=100, layout="constrained")
+    # Notebooks know how to show a figure only once pyplot has been used.
+    figure._repr_png_ = lambda: png(figure)
+    return figure
+
+
+def panels(content: Mapping[str, Curves], mark: tuple[str, float] | None = None) -> Any:
+    """One panel of curves over epochs for each title, with an optional vertical mark."""
+    columns = 2 if len(content) == 4 else min(len(content), 3)
+    rows = -(-len(content) // columns)
+    figure = new_figure(max(3.8 * columns, 6), 3.1 * rows)
+    for index, (title, curves) in enumerate(content.items(), start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        lines = [axes.plot(x, y, marker="." if len(x) <= 40 else None)[0] for x, y in curves.values()]
+        labels = list(curves)
+        if mark is not None:
+            lines.append(axes.axvline(mark[1], color="0.4", linestyle=":"))
+            labels.append(mark[0])
+        axes.set(title=plain(title), xlabel="epoch")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.grid(alpha=0.3)
+        axes.legend(lines, map(plain, labels), fontsize="small")
+    return figure

@@ -1,0 +1,115 @@
+"""Learning-rate schedules: pure functions of the epoch, counted from 0, that multiply with `*`."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tftrain import arguments
+
+__all__ = ["Schedule", "constant", "cosine", "exponential", "one_cycle", "per_step", "piecewise", "warmup"]
+
+_Function = Callable[[float], float]
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """A function `epoch -> rate`. Multiply it by a number, a schedule or any such function."""
+
+    _function: _Function
+    _text: str
+    every_step: bool = False
+
+    def __call__(self, epoch: float) -> float:
+        return self._function(epoch)
+
+    def __mul__(self, other: _Function | float) -> Schedule:
+        factor = _as_schedule(other)
+        return Schedule(
+            lambda epoch: self(epoch) * factor(epoch),
+            f"{self} * {factor}",
+            self.every_step or factor.every_step,
+        )
+
+    def __rmul__(self, other: _Function | float) -> Schedule:
+        return _as_schedule(other) * self
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _as_schedule(value: _Function | float) -> Schedule:
+    if isinstance(value, Schedule):
+        return value
+    if callable(value):
+        return Schedule(value, getattr(value, "__name__", type(value).__name__))
+    return constant(value)
+
+
+def _half_cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * min(max(fraction, 0.0), 1.0))) / 2
+
+
+def constant(lr: float) -> Schedule:
+    """`lr` at every epoch."""
+    lr = arguments.number("lr", lr)
+    return Schedule(lambda epoch: lr, f"constant({lr})")
+
+
+def exponential(lr: float, rate: float, every: int = 1) -> Schedule:
+    """`lr * rate ** floor(epoch / every)`: the first drop is at epoch `every`."""
+    lr, rate = arguments.number("lr", lr), arguments.number("rate", rate, positive=True)
+    period = arguments.number("every", every, positive=True)
+    return Schedule(lambda epoch: lr * rate ** (epoch // period), f"exponential({lr}, {rate}, {period:g})")
+
+
+def piecewise(values: Mapping[float, float]) -> Schedule:
+    """Each value holds from its epoch, inclusive, until the next. Epoch 0 must be there."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"piecewise takes {{first_epoch: value}}; got {arguments.describe(values)}.")
+    table = {
+        arguments.number("An epoch of piecewise", epoch): arguments.number("A value of piecewise", value)
+        for epoch, value in values.items()
+    }
+    if 0 not in table:
+        raise ValueError(f"piecewise needs a value for epoch 0; got only the epochs {list(values)}.")
+    starts = sorted(table)
+    text = ", ".join(f"{start:g}: {table[start]}" for start in starts)
+    return Schedule(lambda epoch: table[starts[bisect.bisect(starts, epoch) - 1]], f"piecewise({{{text}}})")
+
+
+def cosine(lr: float, epochs: float, final: float = 0.0) -> Schedule:
+    """`final + (lr - final) * (1 + cos(pi * epoch / epochs)) / 2`, and `final` from `epochs` on."""
+    lr, final = arguments.number("lr", lr), arguments.number("final", final)
+    epochs = arguments.number("epochs", epochs, positive=True)
+    return Schedule(lambda epoch: _half_cosine(lr, final, epoch / epochs), f"cosine({lr}, {epochs}, {final})")
+
+
+def warmup(epochs: float, start: float = 0.1) -> Schedule:
+    """A factor: `start + (1 - start) * epoch / epochs`, and 1 from `epochs` on."""
+    epochs, start = arguments.number("epochs", epochs, positive=True), arguments.number("start", start)
+    return Schedule(lambda epoch: start + (1 - start) * min(epoch / epochs, 1.0), f"warmup({epochs}, {start})")
+
+
+def one_cycle(lr: float, epochs: float, peak: float = 0.3, start: float = 0.04, end: float = 1e-4) -> Schedule:
+    """Half a cosine from `lr * start` up to `lr` at `peak * epochs`, then another down to `lr * end`."""
+    lr, epochs = arguments.number("lr", lr), arguments.number("epochs", epochs, positive=True)
+    start, end = arguments.number("start", start), arguments.number("end", end)
+    if arguments.number("peak", peak, positive=True) >= 1:
+        raise ValueError(f"peak is a fraction of the cycle, between 0 and 1; got {peak}.")
+    top = peak * epochs
+
+    def rate(epoch: float) -> float:
+        if epoch < top:
+            return _half_cosine(lr * start, lr, epoch / top)
+        return _half_cosine(lr, lr * end, (epoch - top) / (epochs - top))
+
+    return Schedule(rate, f"one_cycle({lr}, {epochs}, {peak}, {start}, {end})")
+
+
+def per_step(schedule: _Function) -> Schedule:
+    """The same schedule, applied before every step at `epoch + batch / batches_per_epoch`."""
+    inner = _as_schedule(schedule)
+    return Schedule(inner, f"per_step({inner})", every_step=True)
