@@ -1,0 +1,1 @@
+"""Sources of batches, the position in them, and reading ahead."""

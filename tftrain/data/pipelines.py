@@ -1,0 +1,37 @@
+"""What a `tf.data` pipeline's structure says about repeating it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tftrain import compat
+
+
+def operations(graph: Any) -> Iterator[Any]:
+    """The nodes of a traced graph, and of the functions and loops that it calls."""
+    definition = graph.as_graph_def()
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
+
+
+def draws_without_state(node: Any) -> bool:
+    """Whether a node is a random operation whose position nothing can save, like `tf.random.normal`."""
+    return "seed" in node.attr and "seed2" in node.attr
+
+
+def why_inexact(dataset: Any) -> str | None:
+    seed_it = "Give it a seed, or call keras.utils.set_random_seed before building the Dataset"
+    for kind, unseeded, graphs in compat.dataset_stages(dataset):
+        if unseeded:
+            return f"its {kind} has no seed. {seed_it}"
+        for node in (node for graph in graphs for node in operations(graph) if draws_without_state(node)):
+            if node.attr["seed"].i == node.attr["seed2"].i == 0:
+                return f"its {kind} calls {node.op} with no seed. {seed_it}"
+            if "Parallel" in kind and not compat.ops_are_deterministic():
+                return (
+                    f"its {kind} calls {node.op} from several threads. Use stateless random operations, or "
+                    "call tf.config.experimental.enable_op_determinism()"
+                )
+    return None

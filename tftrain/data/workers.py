@@ -1,0 +1,68 @@
+"""Which part of the data belongs to this process, when there are several."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrain import trees
+from tftrain.data.batches import Batch, take_rows
+from tftrain.errors import DataError
+
+
+@dataclass(frozen=True)
+class Workers:
+    index: int = 0
+    count: int = 1
+    replicas: int = 1  # Over all workers.
+    gather_bytes: Callable[[bytes], list[bytes]] = lambda own: [own]
+
+    def rows(self, samples: int) -> slice:
+        """This worker's rows of a global batch. A batch too small to split goes whole to every replica."""
+        if samples < self.replicas:
+            return slice(0, samples)
+        return slice(samples * self.index // self.count, samples * (self.index + 1) // self.count)
+
+    def share(self, batch: Batch) -> Batch:
+        if self.replicas == 1:
+            return batch
+        form = batch.form
+        if any(shape and shape[0] != form.samples for shape in form.shapes) or any(
+            isinstance(leaf, tf.SparseTensor) for leaf in batch.leaves
+        ):
+            raise DataError(
+                "To split a batch between replicas, each array in it needs one row a sample, and must not be "
+                f"sparse; got the shapes {list(form.shapes)}. Pad the arrays to that form."
+            )
+        return batch if self.count == 1 else take_rows(batch, self.rows(form.samples))
+
+    def gather(self, own: Any) -> list[Any]:
+        """Every worker's value, a tree of numbers, text and arrays. All workers must call this together."""
+        if self.count == 1:
+            return [own]
+        arrays: list[np.ndarray] = []
+        layout = json.dumps(trees.pack(own, arrays)).encode()
+        message = io.BytesIO()
+        if arrays:
+            np.savez(message, *arrays)
+        return [_decode(other) for other in self.gather_bytes(layout + b"\n" + message.getvalue())]
+
+    def exchange(self, own: Iterator[Any]) -> Iterator[Any]:
+        """All items in order, where the workers take turns to load one."""
+        if self.count == 1:
+            yield from own
+            return
+        while items := [item for item in self.gather(next(own, None)) if item is not None]:
+            yield from items
+
+
+def _decode(message: bytes) -> Any:
+    layout, _, content = message.partition(b"\n")
+    arrays = np.load(io.BytesIO(content), allow_pickle=False) if content else {}
+    return trees.unpack(json.loads(layout), lambda number: arrays[f"arr_{number}"])
