@@ -1,0 +1,1 @@
+"""The compiled steps: loss, metrics, updates, the guard and replicas."""

@@ -1,0 +1,137 @@
+"""One device or many behind one interface, so that the steps are written once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tftrain.data.workers import Workers
+from tftrain.errors import TrainingError
+
+
+def enable_memory_growth() -> None:
+    """Let TensorFlow take GPU memory as it needs it, not all at once. Call this before building a model."""
+    try:
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The GPU is already in use. Call enable_memory_growth() before any model or tensor is made."
+        ) from error
+
+
+class Shard(NamedTuple):
+    """How a replica's rows relate to the global batch."""
+
+    share: Any = 1.0  # The replica's weight in a mean over the batch. The shares add up to 1.
+    scale_up: Any = 1.0  # The samples of the batch, over those of this replica.
+    split: bool = False
+
+    def total(self, values: Any) -> Any:
+        """The sum over the replicas."""
+        return tf.distribute.get_replica_context().all_reduce("SUM", values) if self.split else values
+
+    def weigh(self, value: Any) -> Any:
+        if not self.split:
+            return value
+        return map_values(value, lambda values: values * tf.cast(self.share, values.dtype))
+
+
+def map_values(gradient: Any, function: Callable[[Any], Any]) -> Any:
+    """Transform a gradient's numbers, keeping a sparse one sparse."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return function(gradient)
+
+
+class Replicas:
+    def __init__(self, strategy: Any = None) -> None:
+        supported = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
+        if strategy is not None and not isinstance(strategy, supported):
+            raise ValueError(
+                f"The model was built under {type(strategy).__name__}, which tftrain does not support. "
+                "Use MirroredStrategy or MultiWorkerMirroredStrategy."
+            )
+        self.strategy = strategy
+        self.count = strategy.num_replicas_in_sync if strategy else 1
+        self.ids = [0]
+        if strategy:
+            ids = strategy.experimental_distribute_values_from_function(lambda c: c.replica_id_in_sync_group)
+            self.ids = [int(replica) for replica in strategy.experimental_local_results(ids)]
+        local = len(self.ids)
+        self.workers = Workers(self.ids[0] // local, self.count // local, self.count, self._gather_bytes)
+        self.is_chief = self.workers.index == 0
+        gpus = tf.config.list_logical_devices("GPU")
+        self.device_type = "GPU" if gpus else "CPU"
+        self.prefetch_device = gpus[0].name if gpus and not strategy else None
+        self._gather_words: Any = None
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return self.strategy.scope() if self.strategy else contextlib.nullcontext()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.strategy is None:
+            return function(*args)
+        return self.strategy.run(tf.autograph.experimental.do_not_convert(function), args)
+
+    def first(self, values: Any) -> Any:
+        """One copy of values that are equal on all replicas."""
+        return self.strategy.experimental_local_results(values)[0] if self.strategy else values
+
+    def split(self, leaves: Sequence[Any], samples: Any) -> tuple[list[Any], Shard]:
+        """The current replica's rows of this worker's batch.
+
+        A batch with fewer samples than there are replicas goes whole to each: an empty shard would make
+        BatchNorm's statistics NaN.
+        """
+        if self.count == 1:
+            return list(leaves), Shard()
+        local = len(self.ids)
+        index = tf.distribute.get_replica_context().replica_id_in_sync_group % local
+        sized = next(leaf for leaf in leaves if leaf.shape.rank)
+        rows = tf.cast(sized.nrows(), tf.int32) if isinstance(sized, tf.RaggedTensor) else tf.shape(sized)[0]
+        whole = samples < self.count
+        start = tf.where(whole, 0, rows * index // local)
+        stop = tf.where(whole, rows, rows * (index + 1) // local)
+        fraction = tf.cast(stop - start, tf.float32) / tf.cast(samples, tf.float32)
+        shard = Shard(tf.where(whole, 1 / self.count, fraction), 1 / fraction, split=True)
+        return [leaf[start:stop] if leaf.shape.rank else leaf for leaf in leaves], shard
+
+    def join(self, value: Any, samples: Any) -> Any:
+        """The inverse of `split`, over all workers."""
+        if self.count == 1 or self.first(value).shape.rank == 0:
+            return self.first(value)
+        return self.strategy.gather(value, axis=0)[:samples]
+
+    @contextlib.contextmanager
+    def reporting_lost_workers(self) -> Iterator[None]:
+        lost = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.CancelledError)
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if self.workers.count == 1 or not (isinstance(error, lost) or "ollective" in error.message):
+                raise
+            raise TrainingError(
+                "Lost contact with another worker. Restart all workers: the run continues from its last state."
+            ) from error
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        if self._gather_words is None:
+            self._gather_words = tf.function(self._gather, input_signature=[tf.TensorSpec([None], tf.int64)])
+        framed = len(own).to_bytes(8, "little") + own + bytes(-len(own) % 8)
+        with self.reporting_lost_workers():
+            stream = self._gather_words(np.frombuffer(framed, np.int64)).numpy().tobytes()
+        messages, offset = [], 0
+        while offset < len(stream):
+            size = int.from_bytes(stream[offset : offset + 8], "little")
+            messages.append(stream[offset + 8 : offset + 8 + size])
+            offset += 8 + size + -size % 8
+        return messages[:: len(self.ids)]
+
+    @tf.autograph.experimental.do_not_convert
+    def _gather(self, words: Any) -> Any:
+        return self.strategy.gather(self.run(tf.identity, words), axis=0)
