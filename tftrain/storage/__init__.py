@@ -1,0 +1,1 @@
+"""Weights files, state files, retention, and the run folder."""

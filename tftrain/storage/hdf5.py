@@ -1,0 +1,96 @@
+"""The Keras 2 layout of a weights file, which `model.load_weights` reads on Keras 2 and 3."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from tftrain import compat
+
+TOP_LEVEL = "top_level_model_weights"
+_ORDER = "tftrain_order"
+_MAX_ATTRIBUTE_BYTES = 64_512
+
+
+class Group(NamedTuple):
+    """One layer's weights, in Keras's order: trainable first."""
+
+    name: str
+    weight_names: list[str]
+    values: list[Any]
+    order: list[int] | None  # Where each stands in `compat.stable_weights`; -1 for a metric's variable.
+
+
+def write(path: Path, groups: Sequence[Group]) -> None:
+    # Through a Python file, so that a full disk is an OSError rather than a crash when HDF5 closes it.
+    with open(path, "wb+") as raw, h5py.File(raw, "w") as file:
+        _write_names(file, "layer_names", [group.name for group in groups if group.name != TOP_LEVEL])
+        # Without these two, Keras 2 takes the file for Keras 1's and converts the kernels.
+        file.attrs["backend"] = "tensorflow"
+        file.attrs["keras_version"] = compat.KERAS_VERSION
+        for group in groups:
+            stored = file.require_group(group.name)
+            _write_names(stored, "weight_names", group.weight_names)
+            stored.attrs[_ORDER] = np.array(group.order, np.int32)
+            for name, value in zip(group.weight_names, group.values, strict=True):
+                stored.create_dataset(name, data=_storable(value))
+
+
+def has_layout(file: Any) -> bool:
+    return "model_weights" in file or "layer_names" in file.attrs or "layer_names0" in file.attrs
+
+
+def read(file: Any) -> list[Group]:
+    """The groups that have weights. Their values are datasets, whose shapes can be checked before reading."""
+    root = file.get("model_weights", file) if "layer_names" not in file.attrs else file
+    groups = []
+    for name in [*_read_names(root, "layer_names"), *([TOP_LEVEL] if TOP_LEVEL in root else [])]:
+        stored = root[name]
+        names = _read_names(stored, "weight_names")
+        order = stored.attrs[_ORDER].tolist() if _ORDER in stored.attrs else None
+        if names:
+            groups.append(Group(name, names, [stored[weight] for weight in names], order))
+    return groups
+
+
+def refuse_links(group: Any, seen: set[Any] | None = None) -> None:
+    """A weights file has no reason to point at other files."""
+    seen = set() if seen is None else seen
+    for name in group:
+        if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise ValueError(f"{name!r} is a link, and links are not followed")
+        member = group[name]
+        if isinstance(member, h5py.Dataset) and (member.is_virtual or member.external):
+            raise ValueError(f"{name!r} is stored outside the file")
+        if isinstance(member, h5py.Group) and member not in seen:
+            seen.add(member)
+            refuse_links(member, seen)
+
+
+def _storable(value: np.ndarray) -> np.ndarray:
+    if value.dtype.name == "bfloat16":
+        return value.astype(np.float32)
+    return value.astype(h5py.string_dtype()) if value.dtype == object else value
+
+
+def _write_names(group: Any, attribute: str, names: list[str]) -> None:
+    encoded = np.array([name.encode() for name in names], dtype=bytes)
+    if encoded.nbytes <= _MAX_ATTRIBUTE_BYTES:
+        group.attrs[attribute] = encoded
+        return
+    step = max(1, _MAX_ATTRIBUTE_BYTES // encoded.itemsize)
+    for number, start in enumerate(range(0, len(encoded), step)):
+        group.attrs[f"{attribute}{number}"] = encoded[start : start + step]
+
+
+def _read_names(group: Any, attribute: str) -> list[str]:
+    names = list(group.attrs.get(attribute, ()))
+    number = 0
+    while f"{attribute}{number}" in group.attrs:
+        names += list(group.attrs[f"{attribute}{number}"])
+        number += 1
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]

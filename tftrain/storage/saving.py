@@ -1,0 +1,77 @@
+"""When to save, what the files are called, and which of them to keep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tftrain import arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving:
+    """What a run writes to its folder, and keeps there.
+
+    `monitor` and `mode` choose the best weights; the default is `val_loss`, else `loss`. Of the files named
+    by loss, all are kept unless a `keep_` rule is set; then those that any rule wants. `keep_best` is a
+    count by the monitor, or a dict `{logged name: count}`. State is saved after each epoch, and after
+    `every_steps` steps or `every_seconds` seconds; `state_with_weights` also keeps it beside each kept file.
+    """
+
+    monitor: str | None = None
+    mode: str = "auto"
+    suffix: str = ".h5"
+    keep_last: int | None = None
+    keep_best: int | Mapping[str, int] | None = None
+    keep_every: int | None = None
+    every_steps: int | None = None
+    every_seconds: float | None = 600.0
+    keep_states: int = 2
+    state_with_weights: bool = False
+
+    def __post_init__(self) -> None:
+        if self.monitor is not None and not isinstance(self.monitor, str):
+            raise TypeError(f"monitor must be the name of a logged value; got {arguments.describe(self.monitor)}.")
+        arguments.choice("mode", self.mode, ("auto", "min", "max"))
+        arguments.choice("suffix", self.suffix, (".h5", ".weights.h5"))
+        checked: dict[str, object] = {
+            "keep_last": arguments.optional_count("keep_last", self.keep_last, 0),
+            "keep_every": arguments.optional_count("keep_every", self.keep_every),
+            "every_steps": arguments.optional_count("every_steps", self.every_steps),
+            "keep_states": arguments.count("keep_states", self.keep_states),
+        }
+        if isinstance(self.keep_best, Mapping):
+            checked["keep_best"] = {n: arguments.count("keep_best", c, 0) for n, c in self.keep_best.items()}
+        else:
+            checked["keep_best"] = arguments.optional_count("keep_best", self.keep_best, 0)
+        if self.every_seconds is not None:
+            checked["every_seconds"] = arguments.number("every_seconds", self.every_seconds, positive=True)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def best_counts(saving: Saving, monitor: str | None) -> Mapping[str, int]:
+    if isinstance(saving.keep_best, Mapping):
+        return saving.keep_best
+    return {} if saving.keep_best is None or monitor is None else {monitor: saving.keep_best}
+
+
+def file_stem(epoch: int, logs: Mapping[str, float]) -> str:
+    losses = "".join(f"-{name}{logs[name]:.3f}" for name in ("loss", "val_loss") if name in logs)
+    return f"ep{epoch + 1:03d}{losses}"
+
+
+def epochs_to_keep(
+    saving: Saving, epochs: Sequence[int], monitor: str | None, badness: Callable[[str, int], float]
+) -> set[int]:
+    """The union of the retention rules. `badness(name, epoch)` is lowest for the best epoch."""
+    if saving.keep_last is None and saving.keep_best is None and saving.keep_every is None:
+        return set(epochs)
+    kept = set(sorted(epochs, reverse=True)[: saving.keep_last or 0])
+    if saving.keep_every is not None:
+        kept.update(epoch for epoch in epochs if (epoch + 1) % saving.keep_every == 0)
+    for name, count in best_counts(saving, monitor).items():
+        ranked = sorted((bad, epoch) for epoch in epochs if math.isfinite(bad := badness(name, epoch)))
+        kept.update(epoch for _, epoch in ranked[:count])
+    return kept

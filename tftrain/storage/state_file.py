@@ -1,0 +1,74 @@
+"""The state file: a JSON header, raw arrays and a checksum. docs/state-format.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tftrain import trees
+from tftrain.errors import CheckpointError
+from tftrain.storage import atomic
+
+SUFFIX = ".state"
+VERSION = 1
+_MAGIC = b"TFTRAIN\n"
+_PREFIX = struct.Struct("<8sIQ")  # Magic, version, length of the header.
+_CHECKSUM = struct.Struct("<I")
+
+
+class Damaged(CheckpointError):
+    """The file is missing, cut short or altered, so an older state may stand in."""
+
+
+def prepare_write(path: Path, state: dict[str, Any]) -> Callable[[], None]:
+    """Encode all but the arrays now, and return the rest of the work, which another thread may do."""
+    arrays: list[np.ndarray] = []
+    content = trees.pack(state, arrays)
+    listed = [[a.dtype.name if a.dtype.kind == "V" else a.dtype.str, a.shape] for a in arrays]
+    header = json.dumps({"arrays": listed, "content": content}).encode()
+
+    def write() -> None:
+        checksum = 0
+        raw = (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)
+        with atomic.replacing(path) as temporary, open(temporary, "wb") as file:
+            for piece in (_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *raw):
+                checksum = zlib.crc32(piece, checksum)
+                file.write(piece)
+            file.write(_CHECKSUM.pack(checksum))
+
+    return write
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The arrays are views of the file's bytes, so no header can make this allocate more than its size."""
+    try:
+        data = memoryview(path.read_bytes())
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}.") from error
+    if len(data) < _PREFIX.size + _CHECKSUM.size or data[: len(_MAGIC)] != _MAGIC:
+        raise Damaged(f"{path} is not a state file, or is cut short")
+    data, (checksum,) = data[: -_CHECKSUM.size], _CHECKSUM.unpack(data[-_CHECKSUM.size :])
+    if zlib.crc32(data) != checksum:
+        raise Damaged(f"{path} is cut short or altered: its checksum does not match")
+    _, version, header_size = _PREFIX.unpack_from(data)
+    if version > VERSION:
+        raise CheckpointError(f"{path} has format {version}, and this tftrain reads up to {VERSION}. Upgrade it.")
+    try:
+        offset = _PREFIX.size + header_size
+        header = json.loads(bytes(data[_PREFIX.size : offset]))
+        arrays = []
+        for dtype, shape in header["arrays"]:
+            arrays.append(np.frombuffer(data, np.dtype(dtype), math.prod(shape), offset).reshape(shape))
+            offset += arrays[-1].nbytes
+        return dict(trees.unpack(header["content"], arrays.__getitem__))
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise Damaged(f"{path} has a header that does not fit its content ({error})") from error

@@ -1,0 +1,249 @@
+"""Saving and loading weights files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from tftrain import arguments, compat
+from tftrain.errors import CheckpointError, warn
+from tftrain.storage import atomic, hdf5
+
+KERAS_SUFFIX = ".weights.h5"
+
+
+class Loaded(NamedTuple):
+    """The names of the model's weights that `load_weights` set, and of those that it left as they were."""
+
+    loaded: list[str]
+    skipped: list[str]
+
+
+def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a weights file atomically: in the Keras 2 layout, or by Keras's own writer for `.weights.h5`."""
+    path = arguments.path("path", path)
+    if not path.name.endswith((".h5", ".hdf5")):
+        raise ValueError(f"path must end in .h5 or {KERAS_SUFFIX}; got {path.name!r}.")
+    _require_weights(model)
+    warn_of_untracked(model)
+    prepare_write(model, path)()
+
+
+def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = compat.read) -> Callable[[], None]:
+    """Copy the weights now, and return the rest of the work, which another thread may do."""
+    if path.name.endswith(KERAS_SUFFIX):
+        with atomic.replacing(path, KERAS_SUFFIX) as temporary, _without_optimizer(model):
+            model.save_weights(str(temporary))
+        return lambda: None
+    groups = []
+    for name, in_keras_order, stable in _layers(model):
+        places = {id(weight): place for place, weight in enumerate(stable)}
+        names = [f"{compat.variable_name(w).rpartition('/')[2]}:{i}" for i, w in enumerate(in_keras_order)]
+        order = [places.get(id(weight), -1) for weight in in_keras_order]
+        groups.append(hdf5.Group(name, names, [read(weight) for weight in in_keras_order], order))
+    _warn_of_frozen_order(model)
+
+    def write() -> None:
+        with atomic.replacing(path) as temporary:
+            hdf5.write(temporary, groups)
+
+    return write
+
+
+def load_weights(
+    model: Any, path: str | os.PathLike[str], by_name: bool = False, skip_mismatch: bool = False
+) -> Loaded:
+    """Load a `.h5`, `.weights.h5`, `.keras` or `.npz` file. If that fails, the model is unchanged."""
+    path = arguments.path("path", path)
+    weights = _require_weights(model)
+    try:
+        pairs = _read(model, path, by_name, skip_mismatch)
+    except (OSError, ValueError, KeyError, IndexError, TypeError, RuntimeError, zipfile.BadZipFile) as error:
+        raise CheckpointError(f"Cannot load {path}: {str(error).rstrip('.')}. The model is unchanged.") from error
+    if not pairs:
+        hint = " Automatic layer names change when a model is built again in one process: load by position."
+        raise CheckpointError(f"Nothing in {path} matches the model.{hint * by_name}")
+    for weight, value in pairs:
+        compat.write(weight, value)
+    done = {id(weight) for weight, _ in pairs}
+    names = [(compat.variable_name(weight), id(weight) in done) for weight in weights]
+    return Loaded([name for name, ok in names if ok], [name for name, ok in names if not ok])
+
+
+def warn_of_untracked(model: Any) -> None:
+    if names := compat.untracked_variables(model):
+        warn(
+            f"Keras 3 does not track these raw tf.Variables, so they are neither trained nor saved: "
+            f"{', '.join(names)}. Make them with self.add_weight() or keras.Variable."
+        )
+
+
+def _require_weights(model: Any) -> list[Any]:
+    if not isinstance(model, compat.keras.Model):
+        raise TypeError(f"model must be a Keras model; got {arguments.describe(model)}.")
+    if not (weights := compat.stable_weights(model)):
+        raise ValueError("The model has no weights yet. Build it first: give it an Input, or call it on a batch.")
+    return weights
+
+
+def _layers(model: Any) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    """For each group of the layout: its name, its weights in Keras's order, and in the stable order."""
+    for layer in model.layers:
+        yield (
+            layer.name,
+            [*layer.trainable_weights, *layer.non_trainable_weights],
+            compat.stable_weights(layer),
+        )
+    yield hdf5.TOP_LEVEL, compat.own_weights(model), compat.own_weights(model)
+
+
+def _warn_of_frozen_order(model: Any) -> None:
+    if "_tftrain_warned_of_order" in vars(model):
+        return
+    for layer, (name, in_keras_order, stable) in zip(model.layers, _layers(model), strict=False):
+        learned = {id(weight) for part in compat.all_layers(layer) for weight in compat.learned_weights(part)}
+        unfrozen = sorted(map(id, stable), key=lambda identity: identity not in learned)
+        if len(stable) == len(in_keras_order) and list(map(id, in_keras_order)) != unfrozen:
+            vars(model)["_tftrain_warned_of_order"] = True
+            warn(
+                f"The nested layer {name!r} has frozen parts, so model.load_weights reads this file correctly "
+                "only with the same parts frozen. tftrain.load_weights reads it correctly in any case."
+            )
+            return
+
+
+def _read(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    if path.suffix.lower() == ".npz":
+        return _read_npz(model, path, by_name, skip_mismatch)
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            hdf5.refuse_links(file)
+            if hdf5.has_layout(file):
+                return _read_groups(model, hdf5.read(file), by_name, skip_mismatch)
+    elif zipfile.is_zipfile(path):
+        with (
+            zipfile.ZipFile(path) as archive,
+            archive.open("model.weights.h5") as inner,
+            h5py.File(inner) as file,
+        ):
+            hdf5.refuse_links(file)
+    else:
+        raise ValueError("it is not an HDF5, .keras or .npz file, or it is damaged")
+    if by_name:
+        raise ValueError("this format has no layer names, so by_name=True cannot apply")
+    return _read_by_keras(model, path, skip_mismatch)
+
+
+def _read_groups(model: Any, groups: list[hdf5.Group], by_name: bool, skip_mismatch: bool) -> list[Any]:
+    ours = all(group.order is not None for group in groups)
+    layers = {name: stable if ours else ordered for name, ordered, stable in _layers(model)}
+    layers = {name: weights for name, weights in layers.items() if weights}
+    stored = {group.name: _in_stable_order(group) if ours else group.values for group in groups}
+    stored = {name: values for name, values in stored.items() if values}
+    if by_name:
+        matches = [(name, layers[name], stored[name]) for name in layers if name in stored]
+    elif len(layers) == len(stored) or skip_mismatch:
+        matches = list(zip(layers, layers.values(), stored.values(), strict=False))
+    else:
+        raise ValueError(
+            f"it has {len(stored)} layers with weights, and the model has {len(layers)}. "
+            "To load the part that fits, pass by_name=True and skip_mismatch=True"
+        )
+    pairs = []
+    for name, weights, values in matches:
+        if len(weights) == len(values):
+            pairs += _fitting(weights, values, skip_mismatch)
+        elif not skip_mismatch:
+            raise ValueError(f"layer {name!r} has {len(weights)} weights, and the file has {len(values)} for it")
+    return pairs
+
+
+def _in_stable_order(group: hdf5.Group) -> list[Any]:
+    placed = sorted(zip(group.order or (), group.values, strict=True), key=lambda pair: pair[0])
+    return [value for place, value in placed if place >= 0]
+
+
+def _fitting(weights: Sequence[Any], values: Sequence[Any], skip_mismatch: bool) -> list[tuple[Any, Any]]:
+    pairs = []
+    for weight, value in zip(weights, values, strict=True):
+        if compat.is_table(weight):
+            pairs.append((weight, value[()]))
+        elif tuple(value.shape) == tuple(weight.shape):
+            pairs.append((weight, np.asarray(value[()], compat.tf_variable(weight).dtype.as_numpy_dtype)))
+        elif not skip_mismatch:
+            raise ValueError(
+                f"{compat.variable_name(weight)} has shape {tuple(weight.shape)}, and the file has "
+                f"{tuple(value.shape)}. To leave such weights as they are, pass skip_mismatch=True"
+            )
+    return pairs
+
+
+class _Member:
+    """An array in an `.npz` file, whose shape is known before it is read."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive, self._name = archive, name
+        with archive.open(name) as file:
+            major, _ = np.lib.format.read_magic(file)
+            header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+            self.shape, _, dtype = header(file)
+        if dtype.kind not in "biuf":
+            raise ValueError(f"{name} holds {dtype} values, not numbers; a pickle is never loaded")
+
+    def __getitem__(self, _: Any) -> np.ndarray:
+        with self._archive.open(self._name) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_npz(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+    with zipfile.ZipFile(path) as archive:
+        members = {n.removesuffix(".npy").removesuffix(":0"): _Member(archive, n) for n in archive.namelist()}
+        weights = list(model.weights)
+        names = [compat.variable_name(weight) for weight in weights]
+        if by_name or sorted(names) == sorted(members):
+            found = [(weight, members[name]) for weight, name in zip(weights, names, strict=True) if name in members]
+        elif len(weights) == len(members) or skip_mismatch:
+            found = list(zip(weights, members.values(), strict=False))
+        else:
+            raise ValueError(f"it has {len(members)} arrays, and the model has {len(weights)} weights")
+        return _fitting([weight for weight, _ in found], [member for _, member in found], skip_mismatch)
+
+
+def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+    """Keras loads in place and does not say what it loaded, so mark every weight, load, look, and undo."""
+    weights = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
+    before = [compat.read(weight) for weight in weights]
+    marks = [np.nan if compat.tf_variable(weight).dtype.is_floating else None for weight in weights]
+    try:
+        for weight, value, mark in zip(weights, before, marks, strict=True):
+            if mark is not None:
+                compat.write(weight, np.full_like(value, mark))
+        with _without_optimizer(model):
+            model.load_weights(str(path), skip_mismatch=skip_mismatch)
+        after = [compat.read(weight) for weight in weights]
+    finally:
+        for weight, value in zip(weights, before, strict=True):
+            compat.write(weight, value)
+    return [(weight, value) for weight, value in zip(weights, after, strict=True) if not np.isnan(value).all()]
+
+
+@contextlib.contextmanager
+def _without_optimizer(model: Any) -> Iterator[None]:
+    """Keras's own format would take the optimizer's state along."""
+    optimizer = vars(model).get("optimizer")
+    if optimizer is not None:
+        vars(model)["optimizer"] = None
+    try:
+        yield
+    finally:
+        if optimizer is not None:
+            vars(model)["optimizer"] = optimizer
