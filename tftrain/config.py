@@ -1,0 +1,104 @@
+"""From a mapping of plain values to the arguments of a `Trainer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import operator
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tftrain import arguments, schedules
+from tftrain.compat import keras
+from tftrain.options import Options
+from tftrain.storage.saving import Saving
+
+_KEYS = (*Options.__annotations__, "loss", "optimizer", "parent_dir", "name", "pretrained")
+_SCHEDULES = ("constant", "cosine", "exponential", "one_cycle", "piecewise", "warmup")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# Keras takes some of these through **kwargs, where a signature does not show them.
+_OF_EVERY_OPTIMIZER = ("learning_rate", "clipnorm", "clipvalue", "global_clipnorm")
+
+
+def trainer_arguments(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The arguments after `model`, and those of `load_weights` for the pretrained weights."""
+    arguments.known_keys("key", settings, _KEYS)
+    given = {"loss": None, **settings}
+    parent, name, pretrained = (given.pop(key, None) for key in ("parent_dir", "name", "pretrained"))
+    if parent is not None or name is not None:
+        if given.get("run_dir") is not None:
+            raise ValueError("run_dir names the folder already. Give either it, or parent_dir and name.")
+        given["run_dir"] = _folder("runs" if parent is None else parent, name)
+    if isinstance(given.get("optimizer"), Mapping):
+        given["optimizer"] = _optimizer(given["optimizer"])
+    if isinstance(given.get("schedule"), (Mapping, list)):
+        factors = given["schedule"] if isinstance(given["schedule"], list) else [given["schedule"]]
+        given["schedule"] = functools.reduce(operator.mul, map(_schedule, factors)) if factors else None
+    if isinstance(given.get("saving"), Mapping):
+        arguments.known_keys("key in saving:", given["saving"], [field.name for field in dataclasses.fields(Saving)])
+        given["saving"] = Saving(**given["saving"])
+    if pretrained is not None:
+        pretrained = dict(pretrained) if isinstance(pretrained, Mapping) else {"path": pretrained}
+        arguments.known_keys("key in pretrained:", pretrained, ("path", "by_name", "skip_mismatch"))
+        pretrained["path"] = arguments.path("pretrained", pretrained.get("path"))
+    return given, pretrained
+
+
+def _folder(parent: Any, name: Any) -> Any:
+    parent = arguments.path("parent_dir", parent)
+    if name is None:  # Two unnamed experiments of one second must not resume each other.
+        stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
+        for number in range(1, 10_000):
+            folder = parent / (stamp + f"_{number}" * (number > 1))
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            return folder
+    if str(name).strip(". ") == "" or re.search(r'[/\\:*?"<>|\x00-\x1f]', str(name)):
+        raise ValueError(f'name must be one folder name, without / \\ : * ? " < > or |; got {name!r}.')
+    return parent / str(name)
+
+
+def _named(what: str, entry: Any, known: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What an entry's "name" stands for, and its parameters, which may stand under "params"."""
+    if not isinstance(entry, Mapping) or "name" not in entry:
+        raise ValueError(f'{what} must be a mapping with a "name" and its parameters; got {entry!r}.')
+    parameters = {key: value for key, value in entry.items() if key not in ("name", "params")}
+    name = str(entry["name"]).lower()
+    arguments.known_keys(what, [name], known)
+    return known[name], {key: _number(v) for key, v in {**parameters, **entry.get("params", {})}.items()}
+
+
+def _number(value: Any) -> Any:
+    """YAML reads 1e-3 as text, and JSON's keys are always text."""
+    if isinstance(value, Mapping):
+        return {_number(key): _number(item) for key, item in value.items()}
+    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name not in ("self", "kwargs")]
+
+
+def _optimizer(entry: Mapping[str, Any]) -> Any:
+    members = inspect.getmembers(keras.optimizers, inspect.isclass)
+    known = {name.lower(): kind for name, kind in members if not name.endswith("Optimizer")}
+    kind, parameters = _named("optimizer", entry, known)
+    if "lr" in parameters and "learning_rate" not in parameters:
+        parameters["learning_rate"] = parameters.pop("lr")
+    arguments.known_keys(
+        f"parameter of {kind.__name__}:", parameters, {*_parameters(kind.__init__), *_OF_EVERY_OPTIMIZER}
+    )
+    return kind(**parameters)
+
+
+def _schedule(entry: Any) -> schedules.Schedule:
+    function, parameters = _named("schedule", entry, {name: getattr(schedules, name) for name in _SCHEDULES})
+    every_step = parameters.pop("per_step", False)
+    arguments.known_keys(f"parameter of {function.__name__}:", parameters, [*_parameters(function), "per_step"])
+    schedule: schedules.Schedule = function(**parameters)
+    return schedules.per_step(schedule) if every_step else schedule

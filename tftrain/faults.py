@@ -1,0 +1,58 @@
+"""What the guard's records mean for the run, and the error that tells the user."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from tftrain.engine import guard
+from tftrain.errors import NonFiniteError
+
+MAX_SKIPPED_IN_A_ROW = 20
+
+
+def patience(on_nan: str) -> int:
+    """The number of bad batches in a row that ends the run."""
+    return MAX_SKIPPED_IN_A_ROW if on_nan == "skip" else 1
+
+
+def read_statuses(records: np.ndarray, bad_in_a_row: int, limit: int) -> tuple[int, int]:
+    """How many of the steps count as done, and the bad ones in a row then. A fatal batch is not done."""
+    statuses = records[:, guard.STATUS]
+    if not statuses.any():
+        return len(records), 0
+    for done, status in enumerate(statuses):
+        if status != guard.GOOD and bad_in_a_row + 1 >= limit:
+            return done, bad_in_a_row
+        bad_in_a_row = 0 if status == guard.GOOD else bad_in_a_row + 1
+    return len(records), bad_in_a_row
+
+
+def error(
+    batch: dict[str, np.ndarray],
+    culprit: str,
+    on_nan: str,
+    epoch: int,
+    position: int,
+    step: int,
+    path: Path | None,
+) -> NonFiniteError:
+    remedy = "lower the learning rate, clip the gradients, or guard logs, roots and divisions in the loss"
+    for name, values in batch.items():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            where = ", ".join(map(str, np.argwhere(~np.isfinite(values))[0]))
+            culprit, remedy = f"the batch's {name}[{where}]", "mend the data"
+            break
+    if culprit == "the loss":
+        remedy = f"check that the labels are in range, {remedy}"
+    streak = f"{MAX_SKIPPED_IN_A_ROW} batches in a row were not finite. " if on_nan == "skip" else ""
+    saved = f" The state is saved, and the batch is in {path}." if path else ""
+    skip = "" if on_nan == "skip" else ", or pass on_nan='skip' to leave such batches out"
+    return NonFiniteError(
+        f"{streak}Epoch {epoch}, batch {position} (step {step}): the first non-finite value is in {culprit}. "
+        f"That batch changed nothing.{saved} To go on, {remedy}{skip}; then run again.",
+        epoch,
+        step,
+        path,
+    )

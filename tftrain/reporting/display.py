@@ -1,0 +1,182 @@
+"""Progress on the screen: a bar in a terminal, plain lines in a file or pipe, one live panel in a notebook."""
+
+from __future__ import annotations
+
+import base64
+import html
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from tftrain import plots
+from tftrain.history import History
+
+_SHORT = {"learning_rate": "lr"}
+
+
+def one_line(text: str) -> str:
+    """Users' names must not break a line or steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def format_logs(logs: Mapping[str, float]) -> str:
+    def number(name: str, value: float) -> str:
+        fixed = name != "learning_rate" and 1e-3 <= abs(value) < 1e5 and value % 1
+        return f"{value:.4f}" if fixed else f"{value:.4g}"
+
+    return one_line("  ".join(f"{_SHORT.get(name, name)} {number(name, v)}" for name, v in logs.items()))
+
+
+def notebook_shell() -> Any:
+    """The running IPython kernel's shell, or None."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if hasattr(shell, "kernel") else None
+
+
+class Display:
+    """Shows nothing."""
+
+    def start(self, title: str, position: int, length: int | None) -> None:
+        """A pass over the training or the validation data begins, or goes on."""
+
+    def update(self, position: int, logs: Mapping[str, float]) -> None:
+        """Steps have run."""
+
+    def say(self, message: str) -> None:
+        """Show a line that stays."""
+
+    def summarise(self, line: str, history: History) -> None:
+        """An epoch has ended."""
+        self.say(line)
+
+    def close(self, phase_ended: bool = False) -> None:
+        """The call returns."""
+
+
+class Lines(Display):
+    _SECONDS_BETWEEN_LINES = 30
+
+    def start(self, title: str, position: int, length: int | None) -> None:
+        self._title, self._length, self._shown = title, length, time.monotonic()
+
+    def update(self, position: int, logs: Mapping[str, float]) -> None:
+        if time.monotonic() - self._shown >= self._SECONDS_BETWEEN_LINES:
+            self._shown = time.monotonic()
+            self.say(f"{self._title}  step {position}/{self._length or '?'}  {format_logs(logs)}")
+
+    def say(self, message: str) -> None:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+class Bar(Display):
+    _bar: Any = None
+
+    def start(self, title: str, position: int, length: int | None) -> None:
+        self.close()
+        self._bar = tqdm(
+            desc=title,
+            total=length,
+            initial=position,
+            unit="step",
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=True,
+        )
+
+    def update(self, position: int, logs: Mapping[str, float]) -> None:
+        if self._bar is not None:
+            first_logs = not self._bar.postfix
+            self._bar.set_postfix_str(format_logs(_rate_second(logs)), refresh=first_logs)
+            self._bar.update(position - self._bar.n)
+
+    def say(self, message: str) -> None:
+        tqdm.write(message, file=sys.stdout)
+
+    def summarise(self, line: str, history: History) -> None:
+        self.close()
+        self.say(line)
+
+    def close(self, phase_ended: bool = False) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class Notebook(Lines):
+    """Two outputs, text and curve, that update in place through display ids. That needs no widgets."""
+
+    def __init__(self) -> None:
+        self._cell: Any = None
+        self._handles: dict[str, Any] = {}
+        self._bar = self._summary = ""
+        self._undrawn: History | None = None
+        self._next_text = self._next_curve = 0.0
+
+    def start(self, title: str, position: int, length: int | None) -> None:
+        self._title, self._length, self._first, self._began = title, length, position, time.monotonic()
+        self.update(position, {})
+
+    def update(self, position: int, logs: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        if now >= self._next_text:
+            self._next_text = now + 0.25
+            bar = tqdm.format_meter(
+                position, self._length, now - self._began, 72, self._title, unit="step", initial=self._first
+            )
+            self._bar = f"{bar}  {format_logs(_rate_second(logs))}"
+            self._show_text()
+
+    def summarise(self, line: str, history: History) -> None:
+        self._summary, self._undrawn = line, history
+        if time.monotonic() >= self._next_curve:
+            self._show_text()
+            self._draw()
+
+    def close(self, phase_ended: bool = False) -> None:
+        if self._bar or self._summary:
+            self._bar = ""
+            self._show_text()
+        if phase_ended or time.monotonic() >= self._next_curve:
+            self._draw()
+
+    def _show_text(self) -> None:
+        text = "\n".join(line for line in (self._summary, self._bar) if line)
+        page = f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
+        self._show("text", {"text/plain": text, "text/html": page})
+
+    def _draw(self) -> None:
+        history, self._undrawn = self._undrawn, None
+        if history is None or not plots.available():
+            return
+        began, epochs = time.monotonic(), [epoch + 1 for epoch in history.epoch]
+        names = [n for n in ("loss", "val_loss") if n in history.history] or [n for n in history.history if "loss" in n]
+        picture = plots.png(plots.panels({"loss": {name: (epochs, history.history[name]) for name in names}}))
+        self._show("curve", {"text/plain": "<loss curve>", "image/png": base64.b64encode(picture).decode()})
+        self._next_curve = began + 10 * (time.monotonic() - began)  # Drawing takes a tenth of the time at most.
+
+    def _show(self, which: str, bundle: dict[str, str]) -> None:
+        from IPython.display import display
+
+        if (cell := notebook_shell().execution_count) != self._cell:
+            self._cell, self._handles = cell, {}
+        if which in self._handles:
+            self._handles[which].update(bundle, raw=True)
+        else:
+            self._handles[which] = display(bundle, raw=True, display_id=True)
+
+
+def _rate_second(logs: Mapping[str, float]) -> dict[str, float]:
+    """A narrow screen cuts the end off."""
+    return {**{name: logs[name] for name in ("loss", "learning_rate") if name in logs}, **logs}
+
+
+def choose_display(verbose: Any) -> Display:
+    if verbose == 0:
+        return Display()
+    if verbose != 2 and notebook_shell() is not None:
+        return Notebook()
+    return Bar() if verbose != 2 and getattr(sys.stdout, "isatty", lambda: False)() else Lines()

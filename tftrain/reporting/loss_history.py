@@ -1,0 +1,91 @@
+"""`LossHistory`: the losses of each epoch as text files and a curve."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tftrain import arguments, plots
+from tftrain.compat import keras
+from tftrain.errors import CheckpointError, warn
+from tftrain.storage import atomic
+
+
+class LossHistory(keras.callbacks.Callback):
+    """Keeps `losses` and `val_loss`, and writes them under `log_dir/loss_<time>/`, which is `save_path`."""
+
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.log_dir = arguments.path("log_dir", log_dir)
+        try:
+            self.log_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to the folder {self.log_dir}: {error}.") from error
+        self.losses: list[float] = []
+        self.val_loss: list[float] = []
+        self._epochs: list[int] = []
+        self._folder = time.strftime("loss_%Y_%m_%d_%H_%M_%S")
+        self._claimed = False
+        self._next_drawing = 0.0
+
+    @property
+    def save_path(self) -> Path:
+        return self.log_dir / self._folder
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        logs = logs or {}
+        self._epochs.append(int(epoch))
+        self.losses.append(float(logs.get("loss", math.nan)))
+        if "val_loss" in logs:
+            self.val_loss += [math.nan] * (len(self.losses) - len(self.val_loss) - 1) + [float(logs["val_loss"])]
+        self._write(draw=time.monotonic() >= self._next_drawing)
+
+    def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
+        if self.losses:
+            self._write(draw=True)
+
+    def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._next_drawing = 0.0 if math.isfinite(self._next_drawing) else math.inf
+
+    def get_state(self) -> dict[str, Any]:
+        lists = {"losses": self.losses, "val_loss": self.val_loss, "epochs": self._epochs}
+        return {"folder": self._folder if self._claimed else None, **lists}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.losses[:], self.val_loss[:], self._epochs[:] = (
+            state["losses"],
+            state["val_loss"],
+            state["epochs"],
+        )
+        if state["folder"] is not None:
+            self._folder, self._claimed = Path(state["folder"]).name, True
+
+    def _write(self, draw: bool) -> None:
+        base, number = self._folder, 1
+        while not self._claimed and self.save_path.exists():  # Another history began in the same second.
+            number += 1
+            self._folder = f"{base}_{number}"
+        self._claimed = True
+        atomic.remove_leftovers(self.save_path)
+        for name, values in (("epoch_loss.txt", self.losses), ("epoch_val_loss.txt", self.val_loss)):
+            atomic.write(self.save_path / name, "".join(f"{value}\n" for value in values))
+        if draw and math.isfinite(self._next_drawing):
+            self._draw()
+
+    def _draw(self) -> None:
+        if not plots.available():
+            self._next_drawing = math.inf
+            warn(f"LossHistory writes no epoch_loss.png, because {plots.MISSING}.")
+            return
+        began, epochs = time.monotonic(), [epoch + 1 for epoch in self._epochs]
+        if epochs != sorted(set(epochs)):  # `Model.fit` was called again from epoch 0.
+            epochs = list(range(1, len(epochs) + 1))
+        series = {"loss": self.losses, "val_loss": self.val_loss}
+        curves: plots.Curves = {name: (epochs[: len(values)], values) for name, values in series.items() if values}
+        atomic.write(self.save_path / "epoch_loss.png", plots.png(plots.panels({"loss": curves})))
+        # Very short epochs skip some drawings, so that those take a tenth of the time at most.
+        self._next_drawing = began + 10 * (time.monotonic() - began)

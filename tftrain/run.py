@@ -1,0 +1,192 @@
+"""A run in memory: what it trains, with which options, and how far it has come."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tftrain import arguments, compat, freezing, hooks
+from tftrain.compat import keras
+from tftrain.data.seeds import Seeds, derive
+from tftrain.engine.rate import Rate
+from tftrain.engine.runner import Runner
+from tftrain.engine.setup import Setup
+from tftrain.history import History
+from tftrain.options import Options
+from tftrain.progress import Progress
+from tftrain.storage.saving import best_counts
+
+
+class Run:
+    def __init__(self, setup: Setup, options: Options) -> None:
+        self.progress, self.history = Progress(), History()
+        self.settings: dict[str, Any] = {}
+        self.trainable: list[int] = []  # As of the latest epoch.
+        self.new_phase = False  # The next epoch begins another stage of training, rather than extending one.
+        # The weights as trained, and the averaged or best ones that took their place when the phase ended.
+        self.replaced: tuple[list[np.ndarray], list[np.ndarray]] | None = None
+        self.pending: dict[str, Any] = {}  # Parts of a saved state whose owners do not exist yet.
+        self.runners: dict[str, Runner] = {}
+        self.rate = Rate(None, None)
+        self.hooks = hooks.Hooks(setup.model, [])
+        self.setup = setup
+        self.configure(setup, options)
+
+    def configure(self, setup: Setup, options: Options) -> None:
+        """Go on with other options. The compiled steps stay if `setup` does."""
+        if setup is not self.setup or not self.runners:
+            for role in ("train", "val"):
+                runner = Runner(setup, role == "train", options.jit, options.accumulate)
+                if role in self.runners:
+                    runner.keep_plan(self.runners[role].plan)
+                self.runners[role] = runner
+        main = setup.updaters.get("")
+        if main is None or main.optimizer is not self.rate.optimizer:
+            self.rate = Rate(main and main.optimizer, None)
+        self.setup, self.options, self.rate.schedule = setup, options, options.schedule
+        self.frozen = [] if options.freeze is None else freezing.checked(setup.model, options.freeze)
+        self.runners["train"].sets_rate = self.rate.every_step
+        if self.progress.step:
+            self.pending.setdefault("callbacks", self.hooks.get_states())
+        chief, begun = setup.replicas.is_chief, self.hooks.begun
+        self.hooks = hooks.Hooks(setup.model, [c for c in options.callbacks if chief or not hooks.writes_files(c)])
+        self.hooks.begun = begun
+        self._check_rate_writers()
+
+    def start(self, epoch: int) -> None:
+        """Begin from nothing, with the model and optimizer as they are."""
+        seeds = self.setup.replicas.workers.gather(tuple(Seeds.of(self.options.seed)))[0]
+        self.progress, self.history = Progress(seeds=seeds, epoch=epoch), History()
+        self.replaced, self.pending, self.hooks.begun = None, {}, []
+        self.rate.forget()
+        for updater in self.setup.updaters.values():
+            updater.drop_accumulated()
+        for number, state in enumerate(self.setup.random_states() if self.options.seed is not None else ()):
+            compat.seed_state(state, derive(self.options.seed, "layer", number))
+
+    def logs(self) -> dict[str, float]:
+        """Of the epoch so far."""
+        logs = self.progress.means.result()
+        if self.options.on_nan == "skip":
+            logs["skipped_batches"] = float(self.progress.skipped)
+        return logs if self.progress.rate is None else {**logs, "learning_rate": self.progress.rate}
+
+    def last_logs(self) -> dict[str, float]:
+        return {name: values[-1] for name, values in self.history.history.items()}
+
+    def mode(self, name: str) -> str | None:
+        saving = self.options.saving
+        if saving.mode != "auto" and name == (saving.monitor or (self.progress.monitor or [None])[0]):
+            return saving.mode
+        return self.setup.metrics.mode(name)
+
+    def settle_modes(self) -> None:
+        """Before step 1, so that no monitor fails for want of a direction after an epoch."""
+        saving = self.options.saving
+        for name in filter(None, [saving.monitor, *best_counts(saving, None)]):
+            if self.mode(name) is None:
+                raise ValueError(f"Cannot tell whether {name!r} should rise or fall. Pass Saving(mode='min' or 'max').")
+        for callback, name in self.hooks.monitors():
+            if not compat.settle_mode(callback, self.mode(name)):
+                raise ValueError(
+                    f"Cannot tell whether {name!r} should rise or fall. Pass mode='min' or 'max' to "
+                    f"{type(callback).__name__}."
+                )
+
+    def check_monitors(self, names: Iterable[str], complete: bool) -> None:
+        """Choose what makes the best weights. `complete` says that no other name can be logged."""
+        names, saving = list(names), self.options.saving
+        wanted = [("Saving", name) for name in (saving.monitor, *best_counts(saving, None)) if name]
+        for owner, name in [*wanted, *((type(c).__name__, name) for c, name in self.hooks.monitors())]:
+            if complete and name not in names:
+                hint = "There is no validation data. " if f"{name}"[:4] == "val_" and name[4:] in names else ""
+                raise ValueError(
+                    f"{owner} monitors {name!r}, which is never logged. {hint}{arguments.nearest(name, names)}"
+                )
+        chosen = saving.monitor or next((name for name in ("val_loss", "loss") if name in names), None)
+        mode = saving.mode if saving.mode != "auto" else chosen and self.mode(chosen)
+        monitor = (chosen, mode) if chosen and mode else None
+        if monitor != self.progress.monitor:
+            self.progress.monitor, self.progress.best = monitor, None
+        self.history.monitor = monitor
+
+    def improves(self, logs: dict[str, float]) -> bool:
+        """Whether these are the best values so far, which is then recorded."""
+        name, mode = self.progress.monitor or ("", "")
+        value, best = logs.get(name, math.nan), self.progress.best
+        if math.isfinite(value) and (best is None or (value < best if mode == "min" else value > best)):
+            self.progress.best = value
+            return True
+        return False
+
+    def reset_metrics(self) -> None:
+        for metric in self.setup.metric_objects():
+            metric.reset_state()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[bool]:
+        """Under `use_ema`, hold the averaged weights in the model for a while. Yields whether it does."""
+        with Stash() as stash:
+            stash.add(variable for variable, _ in self._averages())
+            yield self.put_averages()
+
+    def put_averages(self) -> bool:
+        averages = self._averages()
+        for variable, average in averages:
+            compat.write(variable, compat.copies(average)[0])
+        return bool(averages)
+
+    def replaces_weights_at_end(self) -> bool:
+        return bool(self._averages()) or self.hooks.restores_best()
+
+    def read_weights(self) -> list[np.ndarray]:
+        return [compat.read(weight) for weight in self.setup.weights()]
+
+    def put_back_trained_weights(self) -> None:
+        """So that extending a run equals never having stopped. Weights that the user has set stay."""
+        replaced, self.replaced = self.replaced, None
+        if replaced and not self.new_phase and same_arrays(replaced[1], self.read_weights()):
+            for weight, value in zip(self.setup.weights(), replaced[0], strict=True):
+                compat.write(weight, value)
+
+    def _averages(self) -> list[tuple[Any, Any]]:
+        return [pair for updater in self.setup.updaters.values() for pair in updater.averages()]
+
+    def _check_rate_writers(self) -> None:
+        writers = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
+        names = ["schedule="] * (self.options.schedule is not None)
+        names += [type(callback).__name__ for callback in self.options.callbacks if isinstance(callback, writers)]
+        if names and self.rate.optimizer is not None and not self.rate.writable:
+            raise ValueError(
+                f"{names[0]} sets the learning rate, but the optimizer's rate is a LearningRateSchedule or a "
+                "function, which cannot be set. Give the optimizer a number, and use schedule=."
+            )
+        if names and self.rate.optimizer is None:
+            raise ValueError(f"{names[0]} sets the learning rate, but there is no optimizer.")
+
+
+class Stash(contextlib.AbstractContextManager["Stash"]):
+    """Puts variables back as they were when they were added."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Any, Any]] = {}
+
+    def add(self, variables: Iterable[Any]) -> None:
+        for replica_copy in (c for variable in variables for c in compat.copies(variable)):
+            if id(replica_copy) not in self._kept:
+                self._kept[id(replica_copy)] = replica_copy, replica_copy.read_value()
+
+    def put_back(self) -> None:
+        for variable, value in self._kept.values():
+            variable.assign(value, read_value=False)
+
+    def __exit__(self, *error: object) -> None:
+        self.put_back()
+
+
+def same_arrays(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    return len(first) == len(second) and all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
