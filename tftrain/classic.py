@@ -165,7 +165,7 @@ def _trainer(
             setup = trainer._set_up(loss, optimizer if new_optimizer else trainer.optimizer, checked)
         run.configure(setup, checked)
         trainer._loop.reporter.configure(checked.verbose if setup.replicas.is_chief else 0, checked.log_every)
-        trainer._record_settings(loss, with_optimizer=new_optimizer)
+        trainer._record_settings(with_optimizer=new_optimizer)
     holder.trainer, holder.optimizer, holder.traced, holder.epochs = trainer, optimizer, traced, epochs
     return trainer, new_optimizer
 

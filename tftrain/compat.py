@@ -217,6 +217,11 @@ def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
+def comes_from_logits(prediction: Any) -> bool:
+    """Keras marks what its softmax and sigmoid return."""
+    return hasattr(prediction, "_keras_logits")
+
+
 def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 

@@ -23,6 +23,7 @@ from tftrain.opening import Opener
 from tftrain.options import Request
 from tftrain.passes import Stepper, Vote
 from tftrain.reporting.reporter import Reporter
+from tftrain.reporting.viewer import BatchViewer
 from tftrain.run import Run, same_arrays
 from tftrain.signals import SecondInterrupt, Signals
 from tftrain.storage import weights
@@ -152,6 +153,8 @@ class Loop:
         vars(model).update(history=run.history, stop_training=run.progress.stopped)
         if len(run.hooks.begun) != len(run.hooks.callbacks) or states is not None or not self.in_phase:
             run.settle_modes()
+        for viewer in (callback for callback in run.hooks.callbacks if isinstance(callback, BatchViewer)):
+            viewer._attach(run.options.run_dir, self.reporter.events)
         params = {"epochs": self.request.epochs, "steps": steps, "verbose": int(run.options.verbose != 0)}
         with self.reporter.timings("callbacks"):
             run.hooks.begin(params, states or {}, run.progress.epoch, run.new_phase)
@@ -243,6 +246,8 @@ class Loop:
         """What has to wait for the step to be traced, and still comes before it runs."""
         run, runner = self.run, self.run.runners["train"]
         assert runner.forward is not None
+        if "others" in run.pending and (why := runner.forward.unsaveable_randomness()):
+            warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
         snapshot.restore_traced(run)
         names = [*runner.forward.names, *as_floats(runner.forward.results())]
         validates = self.request.val is not None

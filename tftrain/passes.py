@@ -14,7 +14,8 @@ from tftrain.engine.runner import Call
 from tftrain.errors import DataError
 from tftrain.progress import Means
 from tftrain.reporting.reporter import Reporter
-from tftrain.run import Run, Stash
+from tftrain.engine.stash import Stash
+from tftrain.run import Run
 from tftrain.signals import Requested, Signals
 
 SECONDS_A_CALL = 0.25

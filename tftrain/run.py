@@ -15,6 +15,7 @@ from tftrain.data.seeds import Seeds, derive
 from tftrain.engine.rate import Rate
 from tftrain.engine.runner import Runner
 from tftrain.engine.setup import Setup
+from tftrain.engine.stash import Stash
 from tftrain.history import History
 from tftrain.options import Options
 from tftrain.progress import Progress
@@ -50,6 +51,7 @@ class Run:
         self.setup, self.options, self.rate.schedule = setup, options, options.schedule
         self.frozen = [] if options.freeze is None else freezing.checked(setup.model, options.freeze)
         self.runners["train"].sets_rate = self.rate.every_step
+        self.runners["train"].seed = options.seed
         if self.progress.step:
             self.pending.setdefault("callbacks", self.hooks.get_states())
         chief, begun = setup.replicas.is_chief, self.hooks.begun
@@ -167,25 +169,6 @@ class Run:
             )
         if names and self.rate.optimizer is None:
             raise ValueError(f"{names[0]} sets the learning rate, but there is no optimizer.")
-
-
-class Stash(contextlib.AbstractContextManager["Stash"]):
-    """Puts variables back as they were when they were added."""
-
-    def __init__(self) -> None:
-        self._kept: dict[int, tuple[Any, Any]] = {}
-
-    def add(self, variables: Iterable[Any]) -> None:
-        for replica_copy in (c for variable in variables for c in compat.copies(variable)):
-            if id(replica_copy) not in self._kept:
-                self._kept[id(replica_copy)] = replica_copy, replica_copy.read_value()
-
-    def put_back(self) -> None:
-        for variable, value in self._kept.values():
-            variable.assign(value, read_value=False)
-
-    def __exit__(self, *error: object) -> None:
-        self.put_back()
 
 
 def same_arrays(first: list[np.ndarray], second: list[np.ndarray]) -> bool:

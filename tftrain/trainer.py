@@ -80,7 +80,7 @@ class Trainer(Steps):
         self._replicas = Replicas(compat.strategy_of(model))
         self._models, self._updaters = {"": model}, {}
         self._loop = Loop(Run(self._set_up(loss, optimizer, options), options))
-        self._record_settings(loss)
+        self._record_settings()
 
     @classmethod
     def from_config(cls, model: Any, settings: Mapping[str, Any], **objects: Any) -> Trainer:
@@ -217,7 +217,7 @@ class Trainer(Steps):
         return plan.mode and f"{plan.mode}: {plan.reason}"
 
     def _set_up(self, loss: Any, optimizer: Any, options: Options) -> Setup:
-        model = self.model
+        model, self._given_loss = self.model, loss
         chosen = {name: getattr(options, name) for name in ("metrics", "weighted_metrics", "loss_weights")}
         if loss is None:
             compiled = compat.compiled_settings(model)
@@ -269,9 +269,9 @@ class Trainer(Steps):
         if options.accumulate > 1 and self._loss is not None and self._loss.sums_over_samples():
             raise ValueError("accumulate= averages over batches, so it needs a mean, not a loss with reduction='sum'.")
 
-    def _record_settings(self, loss: Any, with_optimizer: bool = True) -> None:
+    def _record_settings(self, with_optimizer: bool = True) -> None:
         run, main = self._loop.run, self._updaters.get("")
-        run.settings.update(loss=as_setting(loss), replicas=self._replicas.count)
+        run.settings.update(loss=as_setting(self._given_loss), replicas=self._replicas.count)
         if with_optimizer:
             run.settings["optimizer"] = main and optimizer_setting(main.optimizer)
         run.settings.update({name: as_setting(getattr(run.options, name)) for name in _RECORDED})

@@ -12,6 +12,7 @@ from tftrain.arguments import describe
 from tftrain.compat import keras
 from tftrain.data import batches
 from tftrain.data.batches import Batch
+from tftrain.data.pipelines import draws_without_state, operations
 from tftrain.engine import outputs, steps
 from tftrain.engine.setup import Setup
 from tftrain.engine.updates import Updater
@@ -47,6 +48,7 @@ class Forward:
             self._function = traced.get_concrete_function(self.specs, tf.TensorSpec([], tf.int32))
             self.graph = self._function.graph
             self.written = _written_variables(self._function, [] if self.own_step else setup.weights())
+        self.has_loops = self.graph is not None and any("While" in op.type for op in self.graph.get_operations())
         self.running = self._running_values()
         self._logged.clear()
         for updater, variables in self._handed_variables:
@@ -59,6 +61,16 @@ class Forward:
 
     def __call__(self, leaves: Sequence[Any], samples: Any) -> dict[str, Any]:
         return self._function(list(leaves), samples)
+
+    def unsaveable_randomness(self) -> str | None:
+        """Why a resumed run would draw other random numbers in the step, and the remedy."""
+        for node in operations(self.graph) if self.graph else ():
+            if draws_without_state(node):
+                return (
+                    f"the step calls {node.op} through tf.random, whose position cannot be saved. Draw from a "
+                    "keras.random.SeedGenerator or a tf.random.Generator that the model holds"
+                )
+        return None
 
     def results(self) -> dict[str, Any]:
         """The metrics so far. A model's own step returns what it wants logged."""

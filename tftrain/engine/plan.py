@@ -9,6 +9,7 @@ from typing import Any
 from tftrain.data.batches import Form, Shape
 from tftrain.data.pipelines import draws_without_state, operations
 from tftrain.engine import metrics
+from tftrain.engine.replicas import Replicas
 
 GRAPH, XLA_STEP, XLA_LOOP, EAGER = "graph", "xla_step", "xla_loop", "eager"
 MAX_XLA_FORMS = 3
@@ -60,10 +61,15 @@ class Plan:
         return self.mode if key in self.xla_forms else XLA_STEP if forced else GRAPH
 
 
-def choose(graph: Any, form: Form, device: str, jit: Any, replicas: bool) -> tuple[str, str]:
+def choose(graph: Any, form: Form, replicas: Replicas, jit: Any, training: bool) -> tuple[str, str]:
     """A mode, and the reason for it."""
-    if jit is False or replicas:
-        return GRAPH, "jit=False" if jit is False else "XLA does not span replicas"
+    device = replicas.device_type
+    if jit in (False, "eager"):
+        return EAGER if jit else GRAPH, f"jit={jit!r}"
+    if replicas.strategy:
+        return GRAPH, "XLA does not span replicas"
+    if jit == "auto" and device == "CPU" and not training:
+        return GRAPH, "validation is too small a part of a run to repay XLA's compilation"
     nodes = list(operations(graph))
     convolves = any(node.op.startswith(_CONVOLUTIONS) for node in nodes)
     # XLA's own loop makes a GPU wait for the host, and convolutions on a CPU many times slower.

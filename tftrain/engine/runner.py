@@ -66,19 +66,12 @@ class Runner:
         if (chunk.form, opens_pass) != self._ready_for:
             self.forward = self._trace(chunk)
             if self.plan.mode is None:
-                replicas = self._setup.replicas
-                self.plan.mode, self.plan.reason = (
-                    (plan.EAGER, "jit='eager'")
-                    if self._jit == "eager"
-                    else plan.choose(
-                        self.forward.graph,
-                        chunk.form,
-                        replicas.device_type,
-                        self._jit,
-                        bool(replicas.strategy),
-                    )
+                self.plan.mode, self.plan.reason = plan.choose(
+                    self.forward.graph, chunk.form, self._setup.replicas, self._jit, self._training
                 )
             self._mode = self.plan.mode_for(chunk.form, opens_pass, forced=self._jit is True)
+            if self._mode == plan.XLA_LOOP and self.forward.has_loops:  # XLA nests loops only of fixed shapes.
+                self.forward = self._trace(chunk, exact=True)
             self._ready_for = chunk.form, opens_pass
         return self._loop_key(chunk) not in self._loops
 
@@ -112,13 +105,15 @@ class Runner:
     def culprit(self, record: np.ndarray) -> str:
         return self._step(xla=False).suspects()[int(record[guard.CULPRIT])]
 
-    def _trace(self, chunk: Chunk) -> Forward:
+    def _trace(self, chunk: Chunk, exact: bool = False) -> Forward:
         form = chunk.form
         shapes, varied = self.plan.shapes_for(form)
         if varied and self._jit == "auto" and self.plan.mode != plan.GRAPH:
             self.plan.mode, self.plan.reason = plan.GRAPH, "the shapes vary, and XLA would compile for each"
-        if self._needs_batch_size:
-            shapes = [shape and (exact[0], *shape[1:]) for shape, exact in zip(shapes, form.shapes, strict=True)]
+        if exact:
+            shapes = list(form.shapes)
+        elif self._needs_batch_size:
+            shapes = [shape and (now[0], *shape[1:]) for shape, now in zip(shapes, form.shapes, strict=True)]
         key = form.layout, form.dtypes, None if self._jit == "eager" else tuple(shapes)
         if key not in self._forwards:
             self._setup.random_states()  # Keras 2's have to exist before they are traced.
@@ -133,7 +128,7 @@ class Runner:
                 if self._needs_batch_size or self._jit == "eager" or "None" not in str(error):
                     raise
                 self._needs_batch_size = True  # The user's code reads x.shape[0].
-        return self._forwards.get(key) or self._trace(chunk)
+        return self._forwards.get(key) or self._trace(chunk, exact)
 
     def _loop_key(self, chunk: Chunk) -> Any:
         return self.forward, self._mode, chunk.form.shapes if self._mode == plan.XLA_LOOP else None

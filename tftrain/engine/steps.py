@@ -136,7 +136,7 @@ class Steps:
 
     def _updater_of(self, optimizer: Any) -> Updater:
         for name, updater in self._updaters.items():
-            if optimizer is updater.given or (optimizer is None and name == ""):
+            if optimizer is updater.given or optimizer is updater.stands_for or (optimizer is None and name == ""):
                 return updater
         if optimizer is None:
             raise ValueError("Training needs an optimizer: pass optimizer=, or compile the model with one.")

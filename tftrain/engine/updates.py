@@ -37,7 +37,7 @@ class Updater:
     """
 
     def __init__(self, optimizer: Any, replicas: Replicas, accumulate: int, half_precision: bool) -> None:
-        self.given = optimizer
+        self.given = self.stands_for = optimizer  # They differ in a diagnostic, which trains a copy.
         self.optimizer = compat.inner_optimizer(optimizer)
         self._replicas = replicas
         if replicas.strategy:

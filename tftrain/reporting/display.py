@@ -107,11 +107,10 @@ class Bar(Display):
 
 
 class Notebook(Lines):
-    """Two outputs, text and curve, that update in place through display ids. That needs no widgets."""
+    """Two outputs, text and curve, that update in place and need no widgets."""
 
     def __init__(self) -> None:
-        self._cell: Any = None
-        self._handles: dict[str, Any] = {}
+        self._text, self._curve = Output(), Output()
         self._bar = self._summary = ""
         self._undrawn: History | None = None
         self._next_text = self._next_curve = 0.0
@@ -146,7 +145,7 @@ class Notebook(Lines):
     def _show_text(self) -> None:
         text = "\n".join(line for line in (self._summary, self._bar) if line)
         page = f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
-        self._show("text", {"text/plain": text, "text/html": page})
+        self._text.show({"text/plain": text, "text/html": page})
 
     def _draw(self) -> None:
         history, self._undrawn = self._undrawn, None
@@ -155,18 +154,27 @@ class Notebook(Lines):
         began, epochs = time.monotonic(), [epoch + 1 for epoch in history.epoch]
         names = [n for n in ("loss", "val_loss") if n in history.history] or [n for n in history.history if "loss" in n]
         picture = plots.png(plots.panels({"loss": {name: (epochs, history.history[name]) for name in names}}))
-        self._show("curve", {"text/plain": "<loss curve>", "image/png": base64.b64encode(picture).decode()})
+        self._curve.show_picture(picture, "loss curve")
         self._next_curve = began + 10 * (time.monotonic() - began)  # Drawing takes a tenth of the time at most.
 
-    def _show(self, which: str, bundle: dict[str, str]) -> None:
+
+class Output:
+    """One output of a notebook's running cell. Showing it again replaces it, through a display id."""
+
+    def __init__(self) -> None:
+        self._cell = self._handle = None
+
+    def show(self, bundle: dict[str, str]) -> None:
         from IPython.display import display
 
-        if (cell := notebook_shell().execution_count) != self._cell:
-            self._cell, self._handles = cell, {}
-        if which in self._handles:
-            self._handles[which].update(bundle, raw=True)
+        cell = notebook_shell().execution_count
+        if self._handle is not None and cell == self._cell:
+            self._handle.update(bundle, raw=True)
         else:
-            self._handles[which] = display(bundle, raw=True, display_id=True)
+            self._cell, self._handle = cell, display(bundle, raw=True, display_id=True)
+
+    def show_picture(self, png: bytes, label: str) -> None:
+        self.show({"text/plain": f"<{label}>", "image/png": base64.b64encode(png).decode()})
 
 
 def _rate_second(logs: Mapping[str, float]) -> dict[str, float]:
