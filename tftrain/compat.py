@@ -344,9 +344,11 @@ def rate_source(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
-def clone_optimizer(optimizer: Any) -> Any:
-    """An unused optimizer with the same settings, whose rate is a plain variable."""
-    twin = type(optimizer).from_config({**optimizer.get_config(), "learning_rate": 1.0})
+def clone_optimizer(optimizer: Any, same_rate: bool = False) -> Any:
+    """An unused optimizer with the same settings. Unless `same_rate`, its rate is a variable to be set."""
+    rate = rate_source(optimizer) if same_rate else 1.0
+    rate = rate if callable(rate) or isinstance(rate, float) else float(read(rate))
+    twin = type(optimizer).from_config({**optimizer.get_config(), "learning_rate": rate})
     for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
         for spelling in (name, name.replace("_pattern", "_names")):
             if hasattr(optimizer, spelling):
@@ -357,10 +359,7 @@ def clone_optimizer(optimizer: Any) -> Any:
 def move_into_scope(optimizer: Any) -> None:
     """Make an unused optimizer's variables anew in the current scope. The user's reference stays valid."""
     inner = inner_optimizer(optimizer)
-    twin = clone_optimizer(inner)
-    rate = rate_source(inner)
-    twin.learning_rate = rate if callable(rate) else float(read(rate))
-    vars(inner).update(vars(twin))
+    vars(inner).update(vars(clone_optimizer(inner, same_rate=True)))
     if inner is not optimizer:
         settings = {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
         vars(optimizer).update(vars(type(optimizer)(inner, **settings)))

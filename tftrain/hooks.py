@@ -25,7 +25,8 @@ _HOOKS = [name for name in vars(stock.Callback) if name.startswith("on_")]
 def checked(callbacks: Any) -> list[Any]:
     if isinstance(callbacks, stock.CallbackList):
         callbacks = callbacks.callbacks
-    callbacks = list(callbacks) if isinstance(callbacks, (list, tuple)) else [callbacks]
+    if not isinstance(callbacks, (list, tuple)) or hasattr(callbacks, "on_epoch_end"):
+        callbacks = [callbacks]
     callbacks = list({id(callback): callback for callback in callbacks if callback is not None}.values())
     for callback in callbacks:
         if isinstance(callback, type) or not any(callable(getattr(callback, hook, None)) for hook in _HOOKS):

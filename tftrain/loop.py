@@ -252,9 +252,10 @@ class Loop:
         names = [*runner.forward.names, *as_floats(runner.forward.results())]
         validates = self.request.val is not None
         open_ended = run.hooks.may_add_logs() or (validates and not run.setup.steps_log_alike())
-        run.check_monitors(
-            [*names, *(f"val_{n}" for n in names if validates), *run.logs(), "learning_rate"], not open_ended
-        )
+        names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
+        if not open_ended and (missing := run.missing_monitor(names, "is never logged")):
+            raise ValueError(missing)
+        run.choose_monitor(names)
         self.reporter.log(f"The steps run as {runner.plan.mode}: {runner.plan.reason}.")
         if self.reporter.events and runner.forward.graph and not run.progress.step:
             self.reporter.events.graph(runner.forward.graph)
@@ -348,7 +349,7 @@ class Loop:
             run.history._add_epoch(epoch, logs)
             run.pending.pop("metrics", None)
             progress.finish_epoch()
-            run.check_monitors(logs, complete=False)
+            run.choose_monitor(logs)
             named = (epoch + 1) % request.save_period == 0 or not self.has_work()
             with self.reporter.timings("saving"):
                 self.keeper.stage_epoch(epoch, logs, named, averaged)
@@ -361,7 +362,8 @@ class Loop:
         else:
             self._save_state()
         run.hooks.raise_failure()
-        run.check_monitors(logs, complete=not run.hooks.may_add_logs())
+        if len(run.history.epoch) == 1 and (missing := run.missing_monitor(logs, "the first epoch did not log")):
+            warn(missing)  # No error, because a callback may add it only now and then.
 
     def _call_epoch_end(self, logs: dict[str, float]) -> dict[str, float]:
         """Returns the logs with the numbers that callbacks have added. Keras 2 adds the rate as "lr"."""

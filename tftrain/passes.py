@@ -11,10 +11,10 @@ import numpy as np
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
 from tftrain.engine.runner import Call
+from tftrain.engine.stash import Stash
 from tftrain.errors import DataError
 from tftrain.progress import Means
 from tftrain.reporting.reporter import Reporter
-from tftrain.engine.stash import Stash
 from tftrain.run import Run
 from tftrain.signals import Requested, Signals
 

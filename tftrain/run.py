@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -99,16 +99,19 @@ class Run:
                     f"{type(callback).__name__}."
                 )
 
-    def check_monitors(self, names: Iterable[str], complete: bool) -> None:
-        """Choose what makes the best weights. `complete` says that no other name can be logged."""
-        names, saving = list(names), self.options.saving
+    def missing_monitor(self, names: Collection[str], verdict: str) -> str | None:
+        """What to say if a monitored value is not among `names`."""
+        saving = self.options.saving
         wanted = [("Saving", name) for name in (saving.monitor, *best_counts(saving, None)) if name]
         for owner, name in [*wanted, *((type(c).__name__, name) for c, name in self.hooks.monitors())]:
-            if complete and name not in names:
-                hint = "There is no validation data. " if f"{name}"[:4] == "val_" and name[4:] in names else ""
-                raise ValueError(
-                    f"{owner} monitors {name!r}, which is never logged. {hint}{arguments.nearest(name, names)}"
-                )
+            if name not in names:
+                hint = "There is no validation data. " if name[:4] == "val_" and name[4:] in names else ""
+                return f"{owner} monitors {name!r}, which {verdict}. {hint}{arguments.nearest(name, names)}"
+        return None
+
+    def choose_monitor(self, names: Collection[str]) -> None:
+        """What makes the best weights."""
+        saving = self.options.saving
         chosen = saving.monitor or next((name for name in ("val_loss", "loss") if name in names), None)
         mode = saving.mode if saving.mode != "auto" else chosen and self.mode(chosen)
         monitor = (chosen, mode) if chosen and mode else None

@@ -181,7 +181,7 @@ def named_leaves(batch: Batch) -> dict[str, np.ndarray]:
 def checksum(leaves: Sequence[Any]) -> int:
     """Tells whether a replayed batch is the one that was trained on."""
     total = 0
-    for values in map(_values, leaves):
+    for values in (_values(leaf) for leaf in leaves if leaf is not None):
         if values.dtype != object:
             total = zlib.crc32(values.astype(np.float32).tobytes(), total)
     return total

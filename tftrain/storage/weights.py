@@ -39,7 +39,7 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
 def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = compat.read) -> Callable[[], None]:
     """Copy the weights now, and return the rest of the work, which another thread may do."""
     if path.name.endswith(KERAS_SUFFIX):
-        with atomic.replacing(path, KERAS_SUFFIX) as temporary, _without_optimizer(model):
+        with atomic.replacing(path, KERAS_SUFFIX) as temporary, without_optimizer(model):
             model.save_weights(str(temporary))
         return lambda: None
     groups = []
@@ -227,7 +227,7 @@ def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[An
         for weight, value, mark in zip(weights, before, marks, strict=True):
             if mark is not None:
                 compat.write(weight, np.full_like(value, mark))
-        with _without_optimizer(model):
+        with without_optimizer(model):
             model.load_weights(str(path), skip_mismatch=skip_mismatch)
         after = [compat.read(weight) for weight in weights]
     finally:
@@ -237,7 +237,7 @@ def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[An
 
 
 @contextlib.contextmanager
-def _without_optimizer(model: Any) -> Iterator[None]:
+def without_optimizer(model: Any) -> Iterator[None]:
     """Keras's own format would take the optimizer's state along."""
     optimizer = vars(model).get("optimizer")
     if optimizer is not None:

@@ -1,0 +1,94 @@
+"""`find_lr`: raise the rate step by step, and see where the loss falls fastest and where it blows up."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tftrain import arguments, plots, schedules
+from tftrain.diagnostics.scratch import latest_loss_reader, read, scratch
+from tftrain.errors import NonFiniteError
+from tftrain.trainer import Trainer
+
+_BLOWN_UP = 4  # Times the first loss.
+
+
+@dataclass(frozen=True, repr=False)
+class RangeTest:
+    """`suggestion` is a tenth of the rate with the lowest smoothed loss, or None if the loss never fell."""
+
+    rates: list[float]
+    losses: list[float]
+    suggestion: float | None
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        figure = plots.new_figure(6, 3.5)
+        axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
+        smoothed = _smooth(self.losses)
+        axes.plot(self.rates, self.losses, alpha=0.3, label="each step")
+        axes.plot(self.rates, smoothed, color="C0", label="smoothed")
+        if self.suggestion is not None:
+            axes.axvline(self.suggestion, color="0.4", linestyle=":", label=f"suggestion: {self.suggestion:.2g}")
+            fall = smoothed[0] - min(smoothed)
+            axes.set_ylim(min(self.losses) - fall / 10, smoothed[0] + fall / 2)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def __repr__(self) -> str:
+        if self.suggestion is None:
+            return "The loss did not fall at any rate. tftrain.check may say why."
+        return f"Suggested learning rate: {self.suggestion:.2g}"
+
+
+def find_lr(
+    trainer: Trainer, train: Any, *, start: float = 1e-6, end: float = 10.0, steps: int = 100, batch_size: int = 32
+) -> RangeTest:
+    """Train a copy of the optimizer for `steps` batches, at rates from `start` to `end`, then undo it all."""
+    start, end = arguments.number("start", start, positive=True), arguments.number("end", end, positive=True)
+    steps = arguments.count("steps", steps, 10)
+    if end <= start:
+        raise ValueError(f"end must be above start; got start={start}, end={end}.")
+    rates: list[float] = np.geomspace(start, end, steps).tolist()
+    losses: list[float] = []
+    record = latest_loss_reader(losses)
+
+    def each_step(twin: Trainer) -> None:
+        record(twin)
+        if not losses:
+            raise ValueError('find_lr needs a step that logs a value named "loss".')
+        twin.model.stop_training = _smooth(losses)[-1] > losses[0] + (_BLOWN_UP - 1) * abs(losses[0])
+
+    with scratch(trainer, batch_size) as trial:
+
+        def stream(first: Any) -> Iterator[Any]:
+            later = (trial.source(train, epoch) for epoch in itertools.count(1))
+            for source in itertools.chain([first], later):
+                got = 0
+                for got, batch in enumerate(read(source, steps), start=1):  # noqa: B007
+                    yield batch
+                if not got:
+                    return
+
+        data = stream(trial.source(train))
+        schedule = schedules.per_step(lambda epoch: rates[min(round(epoch * steps), steps - 1)])
+        with contextlib.suppress(NonFiniteError):
+            trial.twin(each_step, schedule=schedule).fit(data, epochs=1, steps=steps)
+    smoothed = _smooth(losses) or [math.nan]
+    best = int(np.argmin(smoothed))
+    fell = smoothed[best] < smoothed[0] - 0.02 * abs(smoothed[0])
+    return RangeTest(rates[: len(losses)], losses, rates[best] / 10 if fell else None)
+
+
+def _smooth(values: list[float]) -> list[float]:
+    """A centred mean, which does not lag behind the rate as a running average would."""
+    return [float(np.mean(values[max(0, index - 3) : index + 4])) for index in range(len(values))]
