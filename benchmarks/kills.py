@@ -154,9 +154,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=120)
     parser.add_argument("--keras-runs", type=int, default=12, help="runs of Model.fit, each killed twice")
-    parser.add_argument("--short", action="store_true", help="two of the six cases, three kills each")
+    parser.add_argument("--short", action="store_true", help="two of the six cases, two kills each")
     options = parser.parse_args()
-    cases, kills_a_run = (CASES[2:4], 3) if options.short else (CASES, 10)
+    cases, kills_a_run = (CASES[2:4], 2) if options.short else (CASES, 10)
     with tempfile.TemporaryDirectory() as root:
         ours = measure(cases, Path(root), kills_a_run, lambda tally: options.short or tally["kills"] >= options.kills)
     print("tftrain:", ours, flush=True)

@@ -192,8 +192,8 @@ def two_outputs():
     ("optimizer", "jit"), [("SGD", False), ("Adam", "auto"), pytest.param("AdamW", False, marks=new_optimizers)]
 )
 def test_weights_and_logs_match_model_fit(optimizer, jit):
-    x, y = samples(44)
-    weights = np.linspace(0.5, 2, 44, dtype="float32")
+    x, y = samples(48)
+    weights = np.linspace(0.5, 2, 48, dtype="float32")
     data = x, [y, x[:, 3:]], [weights, weights[::-1].copy()]
     options = {"loss_weights": [1.0, 0.5], "metrics": {"kind": "accuracy", "size": "mae"}}
     theirs, ours = two_outputs(), two_outputs()

@@ -14,7 +14,9 @@ from tests.helpers import *
 
 @functools.cache
 def mirrored(count):
-    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(count)])
+    # TensorFlow's collectives serve only one group size in a process.
+    reduction = tf.distribute.ReductionToOneDevice() if count == 3 else None
+    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(count)], reduction)
 
 
 def on(count, build):

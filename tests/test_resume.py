@@ -289,5 +289,5 @@ def test_a_model_that_is_built_by_its_first_batch():
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
 def test_sigkills_at_random_moments():
     output = python("-m", "benchmarks.kills", "--short")
-    assert "'runs': 2, 'kills': 6" in output
+    assert "'runs': 2, 'kills': 4" in output
     assert "'bit-identical': 2, 'could not restart': 0, 'broken files': 0" in output

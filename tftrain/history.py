@@ -170,6 +170,8 @@ def _read_csv(path: Path, first: str) -> Columns:
         for number, row in enumerate(rows, start=2):
             if len(row) != len(names):
                 raise ValueError(f"row {number} has {len(row)} cells under {len(names)} names")
+            if not row[0].strip().isdigit():
+                raise ValueError(f"row {number} has no whole number as its {first}")
         return {
             name.strip().removeprefix("'"): [float(row[i].strip() or "nan") for row in rows]
             for i, name in enumerate(names)

@@ -60,7 +60,8 @@ class Supply:
             passes, size = progress.passes.get(role, (0, None))
             if passes and size == source.size() and not sources.makes_new_data(getattr(request, role), source):
                 source.catch_up(passes)
-            if role == "train" and (why := source.why_inexact()):
+            restarts = isinstance(source, sources.IteratorSource) and source.data is not request.train
+            if role == "train" and not restarts and (why := source.why_inexact()):
                 self._warn_inexact(request, why)
         return source
 

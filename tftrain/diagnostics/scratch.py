@@ -46,10 +46,12 @@ class Scratch:
         trainer, options = self.trainer, self.trainer._loop.run.options
         twin = copy.copy(trainer)
 
-        def before_step(*_: Any) -> None:
+        def before_step(*_: Any, **__: Any) -> None:
             self.stash.add(twin._loop.run.runners["train"].forward.written)  # type: ignore[union-attr]
 
-        hooks = keras.callbacks.LambdaCallback(on_batch_begin=before_step, on_batch_end=lambda *_: each_step(twin))
+        hooks = keras.callbacks.LambdaCallback(
+            on_batch_begin=before_step, on_batch_end=lambda *_, **__: each_step(twin)
+        )
         quiet = {"run_dir": None, "verbose": 0, "tensorboard": False, "profile": None, "unpack": None}
         plain = {"callbacks": [hooks], "saving": Saving(), "on_nan": "raise", "seed": options.seed or 0}
         options = dataclasses.replace(options, **{**quiet, **plain, **changes})

@@ -110,13 +110,14 @@ class Forward:
             *(v for name, v in logs.items() if name == "loss" or self.own_step),
         ]
         self.probed = list(probes)
-        means = [shard.weigh(tf.cast(tf.reduce_mean(value), tf.float64)) for value in logs.values()]
-        numbers = tf.stack([*means, *(tf.cast(probe(value), tf.float64) for value in probes.values())])
+        dtype = "float64" if setup.float_dtype() == "float64" else "float32"
+        means = [shard.weigh(tf.reduce_mean(tf.cast(value, dtype))) for value in logs.values()]
+        numbers = tf.stack([*means, *(tf.cast(probe(value), dtype) for value in probes.values())])
         local_statistics = [shard.weigh(tf.identity(compat.tf_variable(v))) for v in statistics]
         numbers, gradients, local_statistics = shard.total((numbers, gradients, local_statistics))
         by_loss = handed.mass is not None and not any(map(setup.overridden, ("train_step", "compute_loss")))
         return {
-            "values": numbers[: len(means)],
+            "values": tf.cast(numbers[: len(means)], tf.float64),
             "probes": numbers[len(means) :],
             "gradients": gradients,
             "mass": tf.cast(handed.mass if by_loss else samples, tf.float32),

@@ -92,7 +92,8 @@ def _obstacle(nodes: Sequence[Any], form: Form, device: str) -> str | None:
             return f"XLA ignores the seed of {node.op}"
         if node.op == "Assert" and not any(name in node.name for name in _CHECKS_OF_KERAS):
             return "XLA skips assertions"
-        if node.op == "ResourceGather" and device == "CPU":
+        looks_up = node.op == "ResourceGather" or (node.op == "GatherV2" and "ReadVariableOp" in node.input[0])
+        if looks_up and device == "CPU":
             return "XLA hides embedding ids that are out of range, and makes sparse updates dense"
         if node.op.startswith("DepthwiseConv"):
             return "depthwise convolutions are faster without XLA"

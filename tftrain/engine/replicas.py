@@ -33,7 +33,15 @@ class Shard(NamedTuple):
 
     def total(self, values: Any) -> Any:
         """The sum over the replicas."""
-        return tf.distribute.get_replica_context().all_reduce("SUM", values) if self.split else values
+        if not self.split:
+            return values
+        flat = tf.nest.flatten(values)
+        for dtype in dict.fromkeys(value.dtype for value in flat):  # One exchange carries one type.
+            places = [place for place, value in enumerate(flat) if value.dtype == dtype]
+            sums = tf.distribute.get_replica_context().all_reduce("SUM", [flat[place] for place in places])
+            for place, total in zip(places, sums, strict=True):
+                flat[place] = total
+        return tf.nest.pack_sequence_as(values, flat)
 
     def weigh(self, value: Any) -> Any:
         if not self.split:
@@ -105,7 +113,10 @@ class Replicas:
         """The inverse of `split`, over all workers."""
         if self.count == 1 or self.first(value).shape.rank == 0:
             return self.first(value)
-        return self.strategy.gather(value, axis=0)[:samples]
+        dtype = self.first(value).dtype
+        if dtype not in (tf.float32, tf.float64, tf.int32, tf.int64):  # A collective carries few types.
+            value = self.run(lambda own: tf.cast(own, tf.float32), value)
+        return tf.cast(self.strategy.gather(value, axis=0)[:samples], dtype)
 
     @contextlib.contextmanager
     def reporting_lost_workers(self) -> Iterator[None]:

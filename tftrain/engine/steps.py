@@ -148,10 +148,15 @@ class Steps:
         only_the_loss = self._loss is not None and not self._overrides("compute_loss")
         if not (all(missing) or (any(missing) and only_the_loss)):
             return
-        watched = [v for v in tf.nest.flatten(prediction, expand_composites=True) if v.dtype.is_floating]
+        leaves = tf.nest.flatten(prediction, expand_composites=True)
+        watched = [v for v in leaves if tf.is_tensor(v) and v.dtype.is_floating]
         with tf.GradientTape() as tape:
             tape.watch(watched)
-            loss = compat.autograph(self.compute_loss)(x, y, prediction, sample_weight)
+            # A copy, because Keras's cross-entropies reach past a softmax for its logits.
+            copied = tf.nest.map_structure(
+                lambda v: v * 1 if tf.is_tensor(v) and v.dtype.is_floating else v, prediction
+            )
+            loss = compat.autograph(self.compute_loss)(x, y, copied, sample_weight)
         reached = tape.gradient(loss["loss"] if isinstance(loss, Mapping) else loss, watched) if watched else [1]
         causes = "rounding, comparing, argmax, a cast to integers, stop_gradient or NumPy"
         if all(gradient is None for gradient in reached):

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/has-demo
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/demo.py
+
+test: $(VENV)/has-test
+	$(PYTEST)
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "not once"
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/has-demo
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.replicas
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

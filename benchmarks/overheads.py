@@ -1,0 +1,118 @@
+"""What the loop costs beside the steps: loaders, epochs, saving, memory and scaling. Memory needs Linux.
+
+python -m benchmarks.overheads [loader epoch saving memory arrays scaling]
+"""
+
+import gc
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tftrain
+from benchmarks import models
+from benchmarks.speed import seconds
+
+keras = models.keras
+
+
+def trainer(model, **options):
+    return tftrain.Trainer(model, models.loss(), "adam", verbose=0, **options)
+
+
+def noise(steps, *shape):
+    return np.random.rand(steps * 32, *shape).astype("float32"), np.random.randint(0, 10, steps * 32)
+
+
+def medians(*actions, rounds=5):
+    """The actions take turns, so that a noisy machine slows all alike."""
+    taken = [[seconds(action)[0] for action in actions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*taken, strict=True)]
+
+
+def megabytes(field="VmRSS"):
+    gc.collect()
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def loader():
+    fit, batch = trainer(models.build("convolutions")), noise(1, 28, 28, 1)
+    (step,) = medians(lambda: fit.fit_one_epoch([batch] * 100), rounds=3)
+
+    def sleeping():
+        return (time.sleep(step / 100) or batch for _ in range(200))
+
+    alone, loading, both = medians(
+        lambda: fit.fit_one_epoch([batch] * 200), lambda: list(sleeping()), lambda: fit.fit_one_epoch(sleeping())
+    )
+    print(f"A loader as slow as the step: {both / max(alone, loading):.2f} times the slower of the two alone")
+
+
+def epoch():
+    fit, data = trainer(models.build("dense"), metrics=["accuracy"]), noise(1, 49)
+    for label, val in (("", None), (" and one of validation", data)):
+        fit.fit(data, val, epochs=fit.epoch + 2)
+        (taken,) = medians(lambda val=val: fit.fit(data, val, epochs=fit.epoch + 100))
+        print(f"An epoch of one step{label}: {taken * 10:.1f} ms")
+
+
+def saving():
+    def large():
+        hidden = [keras.layers.Dense(4600, "relu"), keras.layers.Dense(4600, "relu")]
+        return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10)])
+
+    with tempfile.TemporaryDirectory() as folder:
+        fits = trainer(large()), trainer(large(), run_dir=folder, saving=tftrain.Saving(keep_last=1))
+        for fit in fits:
+            fit.fit(noise(2, 784), epochs=1)
+        data = noise(round(200 / seconds(fits[0].fit_one_epoch, noise(20, 784))[0]), 784)
+        plain, saved = medians(*(lambda fit=fit: fit.fit(data, epochs=fit.epoch + 3) for fit in fits), rounds=3)
+    print(f"Saving 25 million weights after each epoch of {plain / 3:.0f} s: {saved / plain - 1:+.1%}")
+
+
+def memory():
+    data = noise(20, 784)
+    with tempfile.TemporaryDirectory() as folder:
+        fit = trainer(models.build("mlp"), run_dir=folder, saving=tftrain.Saving(keep_last=1))
+        fit.fit(data, data, epochs=20)
+        warm = megabytes()
+        fit.fit(data, data, epochs=220)
+        print(f"Memory over 200 epochs: {megabytes() / warm - 1:+.1%}")
+    sizes = []
+    for _ in range(25):
+        arguments = models.loss(), None, "adam", 0, None, None, data, data, 5
+        tftrain.fit_one_epoch(models.build("mlp"), *arguments, save_dir=None, verbose=0)
+        sizes.append(megabytes())
+    print(f"Memory over 20 models: {sizes[-1] / sizes[4] - 1:+.1%}, {(sizes[-1] - sizes[4]) / 20:.1f} MB a model")
+
+
+def arrays():
+    fit, rows = trainer(models.build("mlp")), 2**31 // (784 * 4)
+    fit.fit_one_epoch(noise(50, 784))
+    with tempfile.TemporaryDirectory() as folder:
+        mapped = np.lib.format.open_memmap(Path(folder) / "x.npy", "w+", "float32", (rows, 784))
+        for label, x in (("An array", np.ones((rows, 784), "float32")), ("A memory-mapped array", mapped)):
+            before, sizes = megabytes("RssAnon"), []
+            watch = keras.callbacks.LambdaCallback(on_batch_end=lambda n, logs, s=sizes: n % 500 or s.append(megabytes("RssAnon")))
+            trainer(fit.model, callbacks=[watch]).fit((x, np.zeros(rows, int)), epochs=1, steps=2000)
+            print(f"{label} of 2 GB: {max(sizes) - before:.0f} MB more while training")
+
+
+def scaling():
+    fit, short, long = trainer(models.build("dense")), noise(1000, 49), noise(10_000, 49)
+    fit.fit_one_epoch(short)
+    once, tenfold = medians(lambda: fit.fit_one_epoch(short), lambda: fit.fit_one_epoch(long))
+    print(f"Ten times the steps: {tenfold / once:.1f} times the time")
+    few = noise(20, 49)
+    once, tenfold = medians(*(lambda n=n: fit.fit(few, epochs=n, resume=False) for n in (50, 500)))
+    print(f"Ten times the epochs: {tenfold / once:.1f} times the time")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (loader, epoch, scaling, memory, arrays, saving)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

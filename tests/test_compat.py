@@ -1,0 +1,114 @@
+"""What compat.py assumes of private names, where no test of a feature would point at the cause."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+from tests.helpers import *
+from tftrain import compat
+
+
+def test_variables_are_read_and_written_beneath_mixed_precision():
+    (variable,) = toy(dtype="mixed_float16").weights
+    compat.write(variable, [[1.0001]])
+    assert isinstance(compat.tf_variable(variable), tf.Variable)
+    assert compat.read(variable) == np.float32(1.0001)
+    assert not compat.is_distributed(variable)
+
+
+def test_the_stable_order_ignores_freezing():
+    model = keras.Sequential([keras.Input((4,)), net()])
+    before = list(map(id, compat.stable_weights(model)))
+    compat.set_trainable_alone(model.layers[0].layers[0], False)
+    assert list(map(id, compat.stable_weights(model))) == before
+    assert (len(before), len(model.trainable_weights), len(compat.all_layers(model)) >= 6) == (8, 4, True)
+    assert len(compat.learned_weights(model.layers[0].layers[1])) == 2
+
+
+@pytest.mark.parametrize("layer", [lambda: layers.Dropout(0.5), lambda: layers.GRU(9, dropout=0.5)])
+def test_the_random_state_decides_the_mask(layer):
+    model, x = keras.Sequential([keras.Input((3, 20)), layer()]), np.ones((2, 3, 20), "float32")
+
+    def output(seed):
+        for state in compat.random_states(model):
+            compat.seed_state(state, seed)
+        return np.array(model(x, training=True))
+
+    assert np.array_equal(output(1), output(1))
+    assert not np.array_equal(output(1), output(2))
+
+
+def test_the_global_seed_is_set_for_a_while():
+    tf.random.set_seed(None)
+    with compat.tf_seed(3):
+        seeded = tf.data.Dataset.range(9).shuffle(9)
+    unseeded = tf.data.Dataset.range(9).shuffle(9).map(lambda value: value + 1)
+    assert [flag for _, flag, _ in compat.dataset_stages(seeded)] == [False, False]
+    assert [(flag, len(graphs)) for _, flag, graphs in compat.dataset_stages(unseeded)][:2] == [(False, 1), (True, 0)]
+    assert compat.ops_are_deterministic() is False
+
+
+def test_plain_variables_and_the_strategy_of_a_model():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        model = toy()
+        with compat.plain_variables():
+            assert not compat.is_distributed(tf.Variable(1.0))
+    assert (compat.strategy_of(model), compat.strategy_of(toy())) == (strategy, None)
+    assert len(compat.copies(model.weights[0])) == 2
+
+
+def test_optimizers():
+    first, second = net().trainable_weights[:2]
+    optimizer = keras.optimizers.Adam(0.5)
+    assert not compat.optimizer_is_built(optimizer)
+    compat.build_optimizer(optimizer, [first])
+    assert (compat.optimizer_knows(optimizer, first), compat.optimizer_knows(optimizer, second)) == (True, False)
+    assert [tuple(v.shape) for v in compat.optimizer_variables(optimizer)] == [(), (4, 8), (4, 8)]
+    assert compat.read(compat.rate_source(compat.clone_optimizer(optimizer, same_rate=True))) == 0.5
+    scaled = keras.mixed_precision.LossScaleOptimizer(sgd(), initial_scale=8, dynamic_growth_steps=3)
+    assert compat.loss_scale_settings(scaled) == (8, 3)
+    assert list(map(compat.read, compat.loss_scale_variables(scaled, [first]))) == [8, 0]
+
+
+@new_optimizers
+def test_a_clone_keeps_the_exclusions_from_weight_decay():
+    optimizer, (variable,) = keras.optimizers.AdamW(0.1, weight_decay=1.0), toy().weights
+    optimizer.exclude_from_weight_decay(var_names=["kernel"])
+    compat.apply_reduced(compat.clone_optimizer(optimizer), [(tf.zeros((1, 1)), variable)])
+    assert compat.read(variable) == 1
+
+
+def test_what_a_model_was_compiled_with():
+    model = net()
+    assert compat.compiled_settings(model)["loss"] is None
+    model.compile("sgd", SPARSE, metrics=["accuracy"])
+    model.fit(*samples(), verbose=0)
+    assert compat.compiled_settings(model)["metrics"] == ["accuracy"]
+    assert compat.layer_metrics(model) == []
+    assert compat.comes_from_logits(model(samples()[0]))
+    assert np.array(compat.unreduced(keras.losses.MeanSquaredError())(column(1, 2), column(0, 0))) == approx([1, 4])
+
+
+def test_the_fields_of_stock_callbacks_exist():
+    for kind, fields in compat.CALLBACK_FIELDS.items():
+        callback = kind("w.keras") if kind is keras.callbacks.ModelCheckpoint else kind()
+        callback.set_model(toy())
+        callback.on_train_begin()
+        assert all(hasattr(callback, field) for field in fields)
+
+
+@pytest.mark.once
+@keras_3_only
+def test_another_backend_gets_a_clear_error():
+    script = """
+import keras
+keras.backend.backend = lambda: "jax"
+import tftrain
+try:
+    tftrain.Trainer
+except ImportError as error:
+    print(error)
+"""
+    assert "the backend is 'jax'. Set KERAS_BACKEND=tensorflow" in python("-c", script)

@@ -1,0 +1,120 @@
+import re
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+import tftrain
+from tests.helpers import *
+from tests.test_custom_steps import REAL, Gan, vae_trainer
+from tftrain import check, compat, find_lr
+
+FROM_LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def classifier(*hidden, activation="softmax", units=3, kind=keras.Sequential):
+    keras.utils.set_random_seed(0)
+    return kind([keras.Input((4,)), *hidden, layers.Dense(units, activation)])
+
+
+def binary():
+    x, y = samples()
+    return x, (y == 0).astype("float32")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (trainer(net(), SPARSE, "adam", metrics=["accuracy"], jit="auto"), samples(), samples()),
+        lambda: (trainer(classifier(activation=None), FROM_LOGITS, sgd(1e-4)), dataset(samples())),
+        lambda: (trainer(net(), SPARSE, schedule=tftrain.schedules.warmup(3, 0) * 0.1), Shuffled(samples())),
+        lambda: (trainer(classifier(activation="sigmoid", units=1), "binary_crossentropy"), binary()),
+        lambda: (Gan(jit=False), REAL),
+        lambda: (vae_trainer(), samples()[0]),
+    ],
+)
+def test_a_healthy_set_up_gets_no_finding(make):
+    report = check(*make())
+    assert (list(report), repr(report)) == ([], "No problem found.")
+
+
+class Unused(layers.Dense):
+    def call(self, x):
+        return x
+
+
+class Jitter(layers.Layer):
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x), stddev=0.01)
+
+
+class Deaf(keras.Sequential):
+    def load_weights(self, *args, **options):
+        pass
+
+
+def with_raw_variable():
+    model = classifier()
+    model.layers[0].gain = tf.Variable(1.0)
+    return model
+
+
+def slow(epoch):
+    return (time.sleep(0.1) or batch for batch in in_batches(samples(), 8))
+
+
+def unseeded(epoch):
+    return ((x + np.random.default_rng().random(), y) for x, y in in_batches(samples(), 8))
+
+
+FAULTS = [
+    ("data", "lengths", lambda: (trainer(), (TOY[0], TOY[1][:2]))),
+    ("train_step", "shape", lambda: (trainer(net(), SPARSE), TOY)),
+    ("val_step", "shape", lambda: (trainer(classifier(), SPARSE), samples(), TOY)),
+    ("weights_file", "kernel", lambda: (trainer(classifier(kind=Deaf), SPARSE), samples())),
+    ("no_gradient", "idle/kernel", lambda: (trainer(classifier(Unused(4, name="idle")), SPARSE), samples())),
+    ("loss", "learning rate", lambda: (trainer(optimizer=sgd(0.0)), TOY)),
+    ("loss", "Lower the learning rate", lambda: (trainer(optimizer=sgd(50.0)), TOY)),
+    ("logits", "from_logits=False", lambda: (trainer(classifier(), FROM_LOGITS), samples())),
+    ("logits", "from_logits=True", lambda: (trainer(classifier(activation=None), SPARSE), samples())),
+    ("labels", "0 to 2; the loss takes 0 to 1", lambda: (trainer(classifier(units=2), SPARSE), samples())),
+    ("resume", "kernel.*tf.random", lambda: (trainer(classifier(Jitter()), SPARSE), samples())),
+    ("resume", "two readings", lambda: (trainer(classifier(), SPARSE), unseeded)),
+    ("resume", "iterator", lambda: (trainer(), iter([TOY] * 99))),
+    ("input", "ms to load", lambda: (trainer(classifier(), SPARSE), slow)),
+    pytest.param("untracked", "gain", lambda: (trainer(with_raw_variable(), SPARSE), samples()), marks=keras_3_only),
+]
+
+
+@pytest.mark.parametrize(("kind", "words", "make"), FAULTS)
+def test_a_planted_fault_is_found(kind, words, make):
+    report = check(*make())
+    assert any(found.kind == kind and found.remedy and re.search(words, str(found)) for found in report), report
+
+
+@pytest.mark.parametrize("diagnose", [check, find_lr])
+def test_a_diagnostic_leaves_the_run_as_it_was(diagnose):
+    def train(between):
+        fit = trainer(net(), SPARSE, "adam", metrics=["accuracy"], seed=0, freeze={"first": 1})
+        between(fit)
+        assert not compat.optimizer_is_built(fit.optimizer)
+        fit.fit(samples(), max_steps=7, batch_size=8)
+        between(fit)
+        return fit.model, fit.fit(samples(), epochs=3, batch_size=8).history
+
+    (model, history), (plain, expected) = train(lambda fit: diagnose(fit, samples())), train(lambda fit: None)
+    assert same_bits(model, plain)
+    assert history == expected
+
+
+def test_find_lr_on_a_parabola():
+    # Each step multiplies w by 1 - 2 * rate, so the loss rises from a rate of 1 on.
+    result = find_lr(trainer(toy(100.0)), [TOY], start=1e-3, end=1e3, steps=19)
+    assert result.rates[:4] == approx(np.geomspace(1e-3, 1e-2, 4))
+    assert result.losses[:3] == approx([1e4, 1e4 * 0.998**2, 1e4 * (0.998 * (1 - 2 * result.rates[1])) ** 2])
+    assert 0.02 <= result.suggestion <= 0.25
+    assert len(result.rates) < 19
+    if tftrain.plots.available():
+        assert result.plot("rates.png").axes[0].get_xscale() == "log"

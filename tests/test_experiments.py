@@ -1,0 +1,191 @@
+"""Step control, logs, TensorBoard, the viewer and `from_config`."""
+
+import json
+import logging
+import re
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+import tftrain
+from tests.helpers import *
+from tftrain import Saving, Trainer, schedules
+
+
+def test_val_every_counts_the_runs_steps_and_feeds_the_best_weights():
+    hooks = []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: hooks.append("epoch"))
+    watch.on_test_end = lambda logs: hooks.append("test")
+    fit = trainer(run_dir="run", callbacks=[watch])
+    history = fit.fit([TOY] * 3, (column(1), column(0.64)), epochs=2, val_every=2)
+    assert hooks == ["test", "test", "epoch", "test", "test", "epoch"]
+    assert history.validations == tftrain.History.read("run").validations
+    assert history.validations["step"] == [2, 4, 6]
+    assert history.validations["val_loss"] == approx([0, (0.64 - 0.8**4) ** 2, (0.64 - 0.8**6) ** 2], abs=1e-7)
+    fit.restore("best")
+    assert weight(fit.model) == approx(0.64)
+
+
+def test_val_every_leaves_the_training_alone():
+    def noisy(epoch):
+        return ((x + np.random.randn(*x.shape), y) for x, y in in_batches(samples(), 8))
+
+    def train(val_every):
+        fit = trainer(net(), SPARSE, metrics=["accuracy"], seed=0)
+        return fit.fit(noisy, noisy, epochs=2, val_every=val_every).history
+
+    assert train(2) == train(None)
+
+
+def test_max_steps_and_max_time_stop_cleanly_and_can_be_continued():
+    endless = tf.data.Dataset.from_tensors(TOY).repeat()
+    fit = trainer(run_dir="run")
+    fit.fit(endless, max_steps=3)
+    fit.restore("last")
+    assert (fit.step, fit.epoch, weight(fit.model)) == (3, 0, approx(0.8**3))
+    fit.fit(endless, max_time=0.3)
+    assert trainer(run_dir="run").step == fit.step > 3
+    assert trainer().fit(iter([TOY] * 2), max_steps=2).epoch == [0]
+
+
+def test_the_text_log(caplog):
+    with caplog.at_level(logging.INFO, "tftrain"):
+        for epochs in (1, 2):
+            trainer(run_dir="run", metrics=["mae"], log_every=2).fit([TOY] * 3, TOY, epochs=epochs)
+    text = Path("run/train.log").read_text()
+    assert re.findall(r"  step (\d) ", text) == ["2", "4", "6"]
+    assert re.search(r"step 2  lr 0.1  loss 0.64 \(0.82\)  mae \(0.9\)  step time \S+ ms \(\S+\)  data time", text)
+    assert re.search(r"Epoch 2/2  loss .* best so far: loss 0.179\d \(epoch 2\).*val_loss", text)
+    assert "best so far" in caplog.text
+
+
+def events(folder):
+    found = []
+    for path in sorted(Path(folder).glob("events*")):
+        found += [tf.compat.v1.Event.FromString(record.numpy()) for record in tf.data.TFRecordDataset(str(path))]
+    return found
+
+
+def test_tensorboard_shows_one_unbroken_curve_after_a_resume():
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def run(epochs):
+        schedule = schedules.per_step(lambda epoch: 0.1 if epoch < 2 else epoch / 100)
+        trainer(run_dir="run", tensorboard=True, schedule=schedule).fit([TOY] * 2, TOY, epochs=epochs)
+
+    run(2)
+    max(Path("run/state").glob("*.state")).unlink()  # As if it was killed before that was written.
+    with pytest.warns(UserWarning, match="Falling back"):
+        run(3)
+    train, val = (reader.EventAccumulator(f"run/tensorboard/{name}").Reload() for name in ("train", "validation"))
+    assert [point.step for point in train.Scalars("step_loss")] == [1, 2, 3, 4, 5, 6]
+    assert [point.value for point in train.Scalars("step_loss")][:5] == approx(0.64 ** np.arange(5))
+    assert [point.value for point in train.Scalars("step_learning_rate")] == approx([0.1] * 4 + [0.02, 0.025])
+    for curve in (train.Scalars("epoch_loss"), train.Scalars("time/compute"), val.Scalars("epoch_loss")):
+        assert [point.step for point in curve] == [1, 2, 3]
+    assert any(node.op == "MatMul" for node in train.Graph().node)
+
+
+def test_without_tensorboard_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(ImportError, match='"tensorboard" extra'):
+        trainer(run_dir="run", tensorboard=True)
+
+
+def test_the_profiler_traces_a_range_of_steps():
+    trainer(run_dir="run", profile=(3, 4)).fit([TOY] * 6, epochs=1)
+    assert len(list(Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb"))) == 1
+
+
+def test_a_slow_loader_is_named_once_with_a_remedy(capsys):
+    fit = trainer(verbose=2)
+    fit.fit(lambda epoch: (time.sleep(0.3) or TOY for _ in range(5)), epochs=3)
+    assert capsys.readouterr().out.count("of the time goes to waiting for data. Load in parallel") == 1
+    assert set(fit.timings) >= {"data", "compute", "callbacks", "validation", "saving", "tracing"}
+    assert fit.timings["samples"] == 60
+
+
+@pytest.mark.once
+def test_the_viewer_draws_classes_and_does_not_disturb_training():
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("tensorboard")
+    x, y = samples()
+    viewer = tftrain.BatchViewer(x, y, samples=3, every=2, class_names=["$a", "b^$", "c"])
+    watched, plain = net(), net()
+    trainer(watched, SPARSE, callbacks=[viewer], run_dir="run", tensorboard=True, seed=0).fit((x, y), epochs=4)
+    trainer(plain, SPARSE, seed=0).fit((x, y), epochs=4)
+    assert same_bits(watched, plain)
+    assert sorted(path.name for path in Path("run/samples").iterdir()) == ["epoch002.png", "epoch004.png"]
+    names = np.array([r"\$a", r"b^\$", "c"])
+    expected = zip(names[y[:3]], names[np.argmax(watched(x[:3]), axis=1)], strict=True)
+    assert [axes.get_title() for axes in viewer.figure.axes] == [f"true: {t}\npredicted: {p}" for t, p in expected]
+    pictures = [value.image for event in events("run/tensorboard/validation") for value in event.summary.value]
+    assert pictures[-1].encoded_image_string or pictures[-2].encoded_image_string
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("depth", [(), (5,)])
+def test_the_viewer_draws_masks_and_the_fullest_slice_of_a_volume(depth):
+    pytest.importorskip("matplotlib")
+    masks = np.zeros((2, *depth, 6, 6), "int32")
+    masks[(slice(None), *(3,) * len(depth), slice(2, 4))] = 1
+    x = masks[..., None].astype("float32")
+    model = keras.Sequential([keras.Input(x.shape[1:]), layers.Dense(2, "softmax")])
+    viewer = tftrain.BatchViewer(x, masks, folder="pictures")
+    trainer(model, SPARSE, sgd(5.0), callbacks=[viewer]).fit([(x, masks)] * 30, epochs=1)
+    shown = [np.array(axes.images[0].get_array()) for axes in viewer.figure.axes]
+    assert all(np.array_equal(picture, masks[0, 3] if depth else masks[0]) for picture in shown)
+    assert len(shown) == 6
+
+
+SETTINGS = json.loads("""{
+    "loss": "mse", "verbose": 0, "jit": false, "parent_dir": "runs", "name": "first try", "pretrained": "start.h5",
+    "optimizer": {"name": "sgd", "momentum": 0.0, "learning_rate": "1e-3"},
+    "schedule": [{"name": "exponential", "lr": 0.1, "rate": 0.5}, {"name": "piecewise", "values": {"0": 1, "1": 5}}],
+    "saving": {"keep_last": 1}
+}""")
+
+
+def test_from_config_uses_pretrained_weights_only_without_a_state():
+    tftrain.save_weights(toy(2.0), "start.h5")
+    Trainer.from_config(toy(), SETTINGS).fit(TOY, epochs=1)
+    Path("start.h5").unlink()
+    history = Trainer.from_config(toy(), SETTINGS).fit(TOY, epochs=2).history
+    assert history == {"loss": approx([4, 1.6**2]), "learning_rate": approx([0.1, 0.25])}
+    assert len(list(Path("runs/first try").glob("ep*"))) == 1
+
+
+def test_experiments_without_a_name_get_a_timestamp_each():
+    for _ in range(2):
+        Trainer.from_config(toy(), {"loss": "mse", "optimizer": "sgd", "parent_dir": "runs"})
+    assert [bool(re.match(r"\d{4}(_\d\d){5}", path.name)) for path in Path("runs").iterdir()] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optimiser": "adam"}, "Did you mean 'optimizer'"),
+        ({"optimizer": {"name": "Adm"}}, "Did you mean 'adam'"),
+        ({"optimizer": {"name": "Adam", "params": {"beta1": 0.9}}}, "Did you mean 'beta_1'"),
+        ({"schedule": {"name": "cosine", "lr": 1, "epoch": 3}}, "Did you mean 'epochs'"),
+        ({"saving": {"keep_lats": 1}}, "Did you mean 'keep_last'"),
+        ({"name": "../up"}, "one folder name"),
+    ],
+)
+def test_from_config_refuses_with_the_nearest_key(change, message):
+    with pytest.raises(ValueError, match=message):
+        Trainer.from_config(toy(), {**SETTINGS, **change})
+
+
+def test_evaluation_alone():
+    fit = trainer(net(), SPARSE, metrics=["top1"], run_dir="run", saving=Saving(monitor="val_top1"))
+    history = fit.fit(samples(), samples(30, 1), epochs=3).history
+    best = np.argmax(history["val_top1"])
+    for source in ("run", "run/best_epoch_weights.h5", next(Path("run").glob(f"ep00{best + 1}*"))):
+        alone = Trainer(net(seed=5), SPARSE, metrics=["top1", "top5"], verbose=0)
+        alone.restore(source)
+        expected = {"loss": history["val_loss"][best], "top1": history["val_top1"][best], "top5": 1}
+        assert alone.evaluate(samples(30, 1)) == approx(expected)

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+from pytest import approx
+
+import tftrain
+from tests.helpers import *
+from tftrain import CheckpointError, History
+
+pytestmark = pytest.mark.once
+NAMES = ["=SUM(A1)", "<b>bold</b>", 'a,"b"\nc', "$x^{", "'quoted"]
+
+
+@pytest.fixture
+def history():
+    adder = keras.callbacks.LambdaCallback(on_epoch_end=lambda e, logs: logs.update(dict.fromkeys(NAMES[: e * 9], e)))
+    return trainer(run_dir="run", metrics=["mae"], callbacks=[adder]).fit(TOY, (column(1), column(0.64)), epochs=3)
+
+
+def test_users_names_stay_text(history):
+    read = History.read("run")
+    assert list(read.history) == list(history.history)
+    assert read.history[NAMES[0]] == approx([math.nan, 1, 2], nan_ok=True)
+    assert ",'=SUM(A1)," in Path("run/history.csv").read_text()
+    assert "<b>" not in history._repr_html_()
+    assert "&lt;b&gt;bold" in history._repr_html_()
+
+
+def test_a_table_and_a_frame(history):
+    assert repr(history).splitlines()[-1].split()[:2] == ["3", "0.4096"]
+    pytest.importorskip("pandas")
+    assert history.to_frame().loc[2, "loss"] == approx(0.64)
+
+
+def test_plots_mark_the_best_epoch(history):
+    pytest.importorskip("matplotlib")
+    axes = history.plot("curves.png").axes
+    assert [axes[index].get_title() for index in (0, 1, -1)] == ["loss", "mae", "learning_rate"]
+    assert [len(line.get_xdata()) for line in axes[0].lines] == [3, 3, 2]
+    assert axes[0].lines[-1].get_xdata()[0] == history.best_epoch() + 1 == 2
+    assert len(History.compare({"live": history, "read": "run"}).axes[0].lines) == 2
+
+
+def test_reading_a_history_imports_no_tensorflow(history):
+    script = "import sys, tftrain; print(tftrain.History.read('run').best_epoch(), 'tensorflow' in sys.modules)"
+    assert python("-c", script).split() == ["1", "False"]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\n"), ("utf-8", "\r")])
+def test_a_history_that_a_spreadsheet_saved(encoding, newline):
+    Path("history.csv").write_bytes(newline.join(["epoch,loss", "1,0.5", "", "2,", ""]).encode(encoding))
+    assert History.read("history.csv").history["loss"] == approx([0.5, math.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize("text", ["", "loss\n1", "epoch,loss\n1", "epoch,loss\n1,abc", "epoch,loss\n,1"])
+def test_a_file_that_is_no_history_is_refused(text):
+    Path("history.csv").write_text(text)
+    with pytest.raises(CheckpointError, match=r"history\.csv"):
+        History.read(".")
+
+
+def test_importing_changes_no_global_setting():
+    script = """
+import logging, os, random, signal, sys, warnings
+import h5py, numpy as np, tensorflow as tf
+tf.keras.Model
+def settings():
+    handlers = logging.root.handlers[:], signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    keras = tf.keras.backend.floatx(), tf.config.functions_run_eagerly(), tf.config.optimizer.get_jit()
+    return dict(os.environ), np.random.get_state()[1].tolist(), np.geterr(), handlers, keras
+before = settings()
+from tftrain import *
+tf.config.threading.set_intra_op_parallelism_threads(1)  # It fails once TensorFlow's runtime has started.
+print(settings() == before)
+"""
+    assert python("-c", script).strip() == "True"
+    assert all(getattr(tftrain, name).__doc__ for name in tftrain.__all__)

@@ -1,0 +1,50 @@
+"""With a real kernel."""
+
+import re
+
+import pytest
+
+from tests.helpers import *
+
+pytestmark = pytest.mark.once
+nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+
+
+def execute(notebook, **options):
+    client = nbclient.NotebookClient(notebook, timeout=200, kernel_name="python3", **options)
+    return client.execute(env=environment(), cwd=str(Path.cwd())).cells
+
+
+def kinds(cell):
+    return [
+        "picture" if "image/png" in output.get("data", ()) else output.get("name", output.output_type)
+        for output in cell.outputs
+        if output.get("name") != "stderr"
+    ]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run(path):
+    last = execute(nbformat.read(path, 4))[-1].outputs[-1].data
+    assert "image/png" in last or last["text/plain"] == "True"
+
+
+SET_UP = """
+import os, signal, matplotlib
+from tests.helpers import *
+backend = matplotlib.get_backend()
+interrupt = At(5, lambda: os.kill(os.getpid(), signal.SIGINT))
+fit = trainer(verbose="auto", callbacks=[interrupt])
+"""
+
+
+def test_one_display_updates_in_place_and_an_interrupted_cell_goes_on():
+    train = 'print("before"); history = fit.fit([TOY] * 3, TOY, epochs=6)'
+    sources = [SET_UP, train, train]
+    sources.append("fit.step, history.epoch, round(weight(fit.model) / 0.8**18, 3), matplotlib.get_backend() == backend")
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    _, interrupted, again, outcome = execute(notebook, allow_errors=True)
+    assert interrupted.outputs[-1].ename == "KeyboardInterrupt"
+    assert kinds(again) == ["stdout", "display_data", "picture"]
+    assert re.search(r"^<pre[^>]*>Epoch 6/6  loss .* samples/s</pre>$", again.outputs[1].data["text/html"])
+    assert outcome.outputs[0].data["text/plain"] == "(18, [0, 1, 2, 3, 4, 5], 1.0, True)"
