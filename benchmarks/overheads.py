@@ -82,12 +82,13 @@ def memory():
         warm = megabytes()
         fit.fit(data, data, epochs=220)
         print(f"Memory over 200 epochs: {megabytes() / warm - 1:+.1%}")
-    sizes = []
-    for _ in range(25):
-        arguments = models.loss(), None, "adam", 0, None, None, data, data, 5
-        tftrain.fit_one_epoch(models.build("mlp"), *arguments, save_dir=None, verbose=0)
-        sizes.append(megabytes())
-    print(f"Memory over 20 models: {sizes[-1] / sizes[4] - 1:+.1%}, {(sizes[-1] - sizes[4]) / 20:.1f} MB a model")
+    for jit in (False, "auto"):
+        sizes = []
+        for _ in range(23):
+            arguments = models.loss(), None, "adam", 0, None, None, data, data, 5
+            tftrain.fit_one_epoch(models.build("mlp"), *arguments, save_dir=None, verbose=0, jit=jit)
+            sizes.append(megabytes())
+        print(f"Memory over 20 models, jit={jit}: {sizes[-1] / sizes[2] - 1:+.1%}, {sizes[-1] - sizes[2]:+.0f} MB")
 
 
 def arrays():
@@ -97,7 +98,9 @@ def arrays():
         mapped = np.lib.format.open_memmap(Path(folder) / "x.npy", "w+", "float32", (rows, 784))
         for label, x in (("An array", np.ones((rows, 784), "float32")), ("A memory-mapped array", mapped)):
             before, sizes = megabytes("RssAnon"), []
-            watch = keras.callbacks.LambdaCallback(on_batch_end=lambda n, logs, s=sizes: n % 500 or s.append(megabytes("RssAnon")))
+            watch = keras.callbacks.LambdaCallback(
+                on_batch_end=lambda n, logs, s=sizes: n % 500 or s.append(megabytes("RssAnon"))
+            )
             trainer(fit.model, callbacks=[watch]).fit((x, np.zeros(rows, int)), epochs=1, steps=2000)
             print(f"{label} of 2 GB: {max(sizes) - before:.0f} MB more while training")
 

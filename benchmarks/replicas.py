@@ -36,7 +36,9 @@ def main():
                 racers[-1](*data)
         taken = medians(*(lambda run=run, data=data: run(*data) for run in racers))
         for label, one, two in (("tftrain", *taken[:2]), ("fit", *taken[2:])):
-            print(f"{name}, {label}: {one / STEPS * 1e3:.2f} ms alone, {two / STEPS * 1e3:.2f} ms on two ({two / one:.2f}x)")
+            print(
+                f"{name}, {label}: {one / STEPS * 1e3:.2f} ms alone, {two / STEPS * 1e3:.2f} on two ({two / one:.2f}x)"
+            )
         print(f"{name}: {exchanged_bytes(model):,} bytes a step from each replica")
 
 

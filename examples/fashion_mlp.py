@@ -22,7 +22,9 @@ optimizer, loss_history = keras.optimizers.Adam(), LossHistory(SAVE_DIR)
 options = {"metrics": ["accuracy"], "schedule": schedules.cosine(0.001, EPOCHS), "saving": Saving(keep_last=1)}
 
 for epoch in range(resume(net, SAVE_DIR), EPOCHS):
-    fit_one_epoch(net, loss, loss_history, optimizer, epoch, None, None, train, val, EPOCHS, save_dir=SAVE_DIR, **options)
+    fit_one_epoch(
+        net, loss, loss_history, optimizer, epoch, None, None, train, val, EPOCHS, save_dir=SAVE_DIR, **options
+    )
 
 reloaded = build()
 reloaded.load_weights(f"{SAVE_DIR}/last_epoch_weights.h5")

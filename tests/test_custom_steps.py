@@ -68,6 +68,7 @@ class Vae(keras.Model):
         self.encoder = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
         self.decoder = keras.Sequential([keras.Input((2,)), layers.Dense(4)])
         self.noise, self.tracker = Noise(), keras.metrics.Mean(name="total")
+        self.built = True
 
     def terms(self, x):
         mean, log_variance = tf.split(self.encoder(x), 2, axis=1)
@@ -79,7 +80,7 @@ class Vae(keras.Model):
         with tf.GradientTape() as tape:
             loss, kl = self.terms(data)
         weights = self.trainable_weights
-        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))  # noqa: B905
         self.tracker.update_state(loss)
         return {"loss": self.tracker.result(), "kl": kl}
 

@@ -41,7 +41,9 @@ fit = trainer(verbose="auto", callbacks=[interrupt])
 def test_one_display_updates_in_place_and_an_interrupted_cell_goes_on():
     train = 'print("before"); history = fit.fit([TOY] * 3, TOY, epochs=6)'
     sources = [SET_UP, train, train]
-    sources.append("fit.step, history.epoch, round(weight(fit.model) / 0.8**18, 3), matplotlib.get_backend() == backend")
+    sources.append(
+        "fit.step, history.epoch, round(weight(fit.model) / 0.8**18, 3), matplotlib.get_backend() == backend"
+    )
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     _, interrupted, again, outcome = execute(notebook, allow_errors=True)
     assert interrupted.outputs[-1].ename == "KeyboardInterrupt"

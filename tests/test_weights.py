@@ -14,7 +14,7 @@ def nested(seed, frozen=()):
     """Its inner weights have equal shapes, so a wrong order would load without an error."""
     inner = [layers.Dense(4, name="a"), layers.BatchNormalization(name="norm"), layers.Dense(4, name="b")]
     backbone = keras.Sequential([keras.Input((4,)), *inner], name="backbone")
-    model = keras.Sequential([keras.Input((4,)), backbone, layers.Dense(2, name="голова")])
+    model = keras.Sequential([keras.Input((4,)), backbone, layers.Dense(2, name="голова" if KERAS_3 else "head")])
     random = np.random.RandomState(seed)
     model.set_weights([random.rand(*value.shape) for value in model.get_weights()])
     for name in frozen:

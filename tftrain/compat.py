@@ -36,17 +36,21 @@ def tf_variable(variable: Any) -> Any:
     """The `tf.Variable` that stores a Keras variable."""
     if KERAS_3 and isinstance(variable, keras.Variable):
         return variable._value
-    return getattr(variable, "_variable", variable)  # Keras 2 wraps mixed-precision variables.
+    # Keras 2 wraps mixed-precision variables. Asking a distributed one for an attribute that it lacks
+    # would start an exchange between the workers, so getattr and hasattr are avoided in this section.
+    return vars(variable).get("_variable", variable)
 
 
 def variable_name(variable: Any) -> str:
-    return str(getattr(variable, "path", None) or getattr(variable, "name", "table")).removesuffix(":0")
+    if KERAS_3 and isinstance(variable, keras.Variable):
+        return str(variable.path)
+    return "table" if is_table(variable) else str(variable.name).removesuffix(":0")
 
 
 def copies(variable: Any) -> Sequence[Any]:
     """A variable's copy on each local replica. Reading one needs no other worker."""
     variable = tf_variable(variable)
-    return getattr(variable, "_values", None) or (variable,)
+    return vars(variable).get("_values") or (variable,)
 
 
 def read(variable: Any) -> np.ndarray:
@@ -65,7 +69,7 @@ def write(variable: Any, value: Any) -> None:
 
 def is_table(weight: Any) -> bool:
     """Keras 2 lists a lookup layer's vocabulary among its weights."""
-    return hasattr(weight, "get_tensors")
+    return hasattr(type(weight), "get_tensors")
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -138,10 +142,11 @@ def plain_variables() -> Iterator[None]:
 
 def random_states(model: Any) -> list[Any]:
     """The variables behind dropout and other random layers."""
+    layers = all_layers(model)
     if KERAS_3:
-        return [seeds.state for layer in all_layers(model) for seeds in layer._seed_generators]
-    states = []
-    for layer in all_layers(model):
+        return [seeds.state for layer in layers for seeds in layer._seed_generators]
+    states = [held.state for layer in layers for held in vars(layer).values() if isinstance(held, tf.random.Generator)]
+    for layer in layers:
         generator = getattr(layer, "_random_generator", None)
         if generator is None or generator._rng_type == "stateless" or not _draws_numbers(layer):
             continue
@@ -153,8 +158,6 @@ def random_states(model: Any) -> list[Any]:
 
 
 def _draws_numbers(layer: Any) -> bool:
-    if isinstance(layer, keras.layers.RNN):
-        return False  # Its cell does.
     rates = [getattr(layer, name) for name in ("dropout", "recurrent_dropout") if hasattr(layer, name)]
     return not rates or any(rates)
 

@@ -26,7 +26,7 @@ _OF_EVERY_OPTIMIZER = ("learning_rate", "clipnorm", "clipvalue", "global_clipnor
 def trainer_arguments(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The arguments after `model`, and those of `load_weights` for the pretrained weights."""
     arguments.known_keys("key", settings, _KEYS)
-    given = {"loss": None, **settings}
+    given: dict[str, Any] = {"loss": None, **settings}
     parent, name, pretrained = (given.pop(key, None) for key in ("parent_dir", "name", "pretrained"))
     if parent is not None or name is not None:
         if given.get("run_dir") is not None:

@@ -64,7 +64,7 @@ class History:
         """A matplotlib figure of one value over several runs: histories or folders, listed or labelled."""
         if not isinstance(runs, Mapping):
             runs = {f"run {i + 1}" if isinstance(r, History) else str(r): r for i, r in enumerate(runs)}
-        curves = {}
+        curves: plots.Curves = {}
         for label, run in runs.items():
             history = run if isinstance(run, History) else History.read(run)
             arguments.known_keys(f"value in {label}:", [name], history.history)

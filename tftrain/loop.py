@@ -11,12 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import faults, freezing, snapshot
-from tftrain.data import batches
-from tftrain.data.feed import Chunk, Feed
-from tftrain.engine import guard
-from tftrain.engine.metrics import as_floats
-from tftrain.engine.runner import Call
+from tftrain import freezing
+from tftrain.data.feed import Feed
 from tftrain.errors import CheckpointError, NonFiniteError, warn
 from tftrain.keeper import Keeper
 from tftrain.opening import Opener
@@ -27,8 +23,9 @@ from tftrain.reporting.viewer import BatchViewer
 from tftrain.run import Run, same_arrays
 from tftrain.signals import SecondInterrupt, Signals
 from tftrain.storage import weights
-from tftrain.storage.folder import BEST, LAST, TENSORBOARD
+from tftrain.storage.folder import BEST, LAST
 from tftrain.supply import Supply
+from tftrain.training_calls import TrainingCalls
 
 
 class Loop:
@@ -40,22 +37,26 @@ class Loop:
         self.supply = Supply(run)
         self.signals = Signals()
         self.stepper = Stepper(run, self.reporter, self.signals)
+        self.calls = TrainingCalls(run, self.stepper, self.keeper, self.reporter)
         self.request = Request()
         self.in_phase = False
-        self._deadline = math.inf
-        self._consistent = True  # Whether a state saved now could be resumed exactly.
-        self._checked_forward: Any = None
+        self._time_limit = math.inf
+        self._deadline = math.inf  # The time limit, once a step has run: a call always gets somewhere.
         self._compiled_optimizer: Any = None
 
     @contextlib.contextmanager
     def call(self, request: Request) -> Iterator[None]:
         """Open the run. However the call ends, what has been trained is on disk afterwards."""
-        self.request, self._deadline = request, time.monotonic() + (request.max_time or math.inf)
+        self.request, self._deadline = request, math.inf
+        self._time_limit = time.monotonic() + (request.max_time or math.inf)
         self.supply.check(request)
         self.supply.build_model(request, "train")
         with self.signals.deferred(), self._tidily():
             if not self.opener.open(request):
                 self.supply.drop_feed()
+                self.in_phase = False
+            if not self.in_phase:
+                self.calls.check_again()
             try:
                 yield
             except BaseException as error:
@@ -72,19 +73,26 @@ class Loop:
             self.reporter.close(phase_ended=not goes_on)
             self.keeper.wait(release=not goes_on)
 
-    def has_work(self) -> bool:
+    def _has_work(self) -> bool:
         progress, request = self.run.progress, self.request
         if progress.epoch >= (request.epochs or math.inf) or (progress.stopped and not progress.begun):
             return False
         return progress.step < (request.max_steps or math.inf) or (progress.begun and not progress.ended)
 
+    def all_epochs(self) -> None:
+        if not self._has_work():
+            self._finish_without_work()
+        while self._has_work() and not self._is_out_of_time() and self._epoch():
+            pass
+        self._end_phase()
+
     def one_epoch(self) -> None:
-        if self.has_work():
-            self.epoch()
+        if self._has_work():
+            self._epoch()
         else:
-            self.finish_without_work()
-        if not self.has_work():
-            self.end_phase()
+            self._finish_without_work()
+        if not self._has_work():
+            self._end_phase()
 
     def skip_to(self, epoch: int) -> None:
         """The classic loop may leave epochs out, as after an early stop of its first phase."""
@@ -98,7 +106,7 @@ class Loop:
         if self.in_phase:
             with self._tidily():
                 self.opener.reacquire()
-                self.end_phase()
+                self._end_phase()
 
     def evaluate(self, request: Request) -> dict[str, float]:
         self.supply.build_model(request, "data")
@@ -109,10 +117,10 @@ class Loop:
                 on_exit.enter_context(self.run.averaged())
             return self.stepper.evaluate(on_exit.enter_context(contextlib.closing(self.supply.feed_of(source))), "data")
 
-    def finish_without_work(self) -> None:
+    def _finish_without_work(self) -> None:
         progress, request = self.run.progress, self.request
         if not progress.ended and not progress.begun and (progress.stopped or progress.epoch == request.epochs):
-            self.begin_phase(None)  # Only its end is missing.
+            self._begin_phase(None)  # Only its end is missing.
         over = "run from epoch 0" if request.classic else "pass resume=False"
         if progress.stopped:
             self.run.setup.model.stop_training = True
@@ -123,12 +131,12 @@ class Loop:
             why = f"has done {progress.epoch} epochs and {progress.step} steps. To extend it, raise {limit}"
         self.reporter.say(f"Nothing to train: this run {why}; to start over, {over}.")
 
-    def epoch(self) -> bool:
+    def _epoch(self) -> bool:
         """Train to the end of the epoch. False if a limit came first."""
         run, request, progress = self.run, self.request, self.run.progress
         freezing.apply(run.frozen, progress.epoch)
         source = self.supply.unfinished_source(request) or self.supply.open(request, "train")
-        self.begin_phase(source.length())
+        self._begin_phase(source.length())
         self.reporter.begin_epoch(progress.epoch, request.epochs)
         self._begin_epoch()
         feed = self.supply.training_feed(request, source)
@@ -139,7 +147,7 @@ class Loop:
             self._end_epoch(feed)
         return finished
 
-    def begin_phase(self, steps: int | None) -> None:
+    def _begin_phase(self, steps: int | None) -> None:
         run, model = self.run, self.run.setup.model
         states = run.pending.pop("callbacks", None)
         if not self.in_phase:
@@ -160,7 +168,7 @@ class Loop:
             run.hooks.begin(params, states or {}, run.progress.epoch, run.new_phase)
         self.in_phase, run.new_phase, run.progress.ended = True, False, False
 
-    def end_phase(self) -> None:
+    def _end_phase(self) -> None:
         """The state keeps the weights as trained, beside the averaged or best ones that the model ends with."""
         if not self.in_phase:
             return
@@ -171,20 +179,20 @@ class Loop:
             self.keeper.commit()
         may_replace = run.replaces_weights_at_end() or run.hooks.listens("on_train_end")
         trained = run.read_weights() if may_replace else []
-        self._consistent = False
+        self.run.consistent = False
         run.put_averages()
         with self.reporter.timings("callbacks"):
             run.hooks.end(run.last_logs())
         if may_replace and not same_arrays(trained, final := run.read_weights()):
             run.replaced = trained, final
-        self._consistent, self.in_phase, progress.ended = True, False, True
+        self.run.consistent, self.in_phase, progress.ended = True, False, True
         if self._compiled_optimizer is not None:
             vars(run.setup.model)["optimizer"] = self._compiled_optimizer
         if self.keeper.has_unsaved_steps() or run.replaced:
             self._save_state()
         run.hooks.raise_failure()
 
-    def is_out_of_time(self) -> bool:
+    def _is_out_of_time(self) -> bool:
         return self.stepper.agree(Vote(out_of_time=time.monotonic() >= self._deadline)).out_of_time
 
     def _begin_epoch(self) -> None:
@@ -215,7 +223,7 @@ class Loop:
             feed.read_to(feed.position + min(to_validation, steps_left + (feed.length is None)))
             chunk = None if run.setup.model.stop_training else self.stepper.wait_for(feed, self._deadline)
             self.supply.check_replay(request)
-            steps = self._plan_call(chunk, steps_left) if chunk and steps_left > 0 else 0
+            steps = self.calls.plan(chunk, steps_left, request.val is not None) if chunk and steps_left > 0 else 0
             vote = self.stepper.agree(Vote(steps, feed.ended, time.monotonic() >= self._deadline))
             progress.stopped = bool(run.setup.model.stop_training)
             if vote.data_ended or progress.stopped:
@@ -225,84 +233,8 @@ class Loop:
             self.keeper.raise_failure()
             if self.keeper.state_is_due():
                 self._save_state()
-            self._run_steps(feed, chunk, vote.steps)
-
-    def _plan_call(self, chunk: Chunk, steps_left: float) -> int:
-        run, step = self.run, self.run.progress.step
-        steps = self.stepper.prepare("train", chunk, run.progress.position)
-        if run.runners["train"].forward is not self._checked_forward:
-            self._after_tracing()
-        limits = [steps, steps_left, self.keeper.steps_to_next_save(), self.reporter.steps_to_next_line(step)]
-        if run.hooks.listens("on_train_batch_begin", "on_train_batch_end"):
-            limits.append(1)
-        if run.options.profile:
-            first, last = run.options.profile
-            limits += [edge - step for edge in (first - 1, last) if edge > step]
-            if self.keeper.writer:
-                self.reporter.profile(self.keeper.writer.path / TENSORBOARD, first - 1 <= step < last)
-        return int(min(filter(None, limits)))
-
-    def _after_tracing(self) -> None:
-        """What has to wait for the step to be traced, and still comes before it runs."""
-        run, runner = self.run, self.run.runners["train"]
-        assert runner.forward is not None
-        if "others" in run.pending and (why := runner.forward.unsaveable_randomness()):
-            warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
-        snapshot.restore_traced(run)
-        names = [*runner.forward.names, *as_floats(runner.forward.results())]
-        validates = self.request.val is not None
-        open_ended = run.hooks.may_add_logs() or (validates and not run.setup.steps_log_alike())
-        names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
-        if not open_ended and (missing := run.missing_monitor(names, "is never logged")):
-            raise ValueError(missing)
-        run.choose_monitor(names)
-        self.reporter.log(f"The steps run as {runner.plan.mode}: {runner.plan.reason}.")
-        if self.reporter.events and runner.forward.graph and not run.progress.step:
-            self.reporter.events.graph(runner.forward.graph)
-        self._checked_forward = runner.forward
-
-    def _run_steps(self, feed: Feed, chunk: Chunk, steps: int) -> None:
-        run, progress, forward = self.run, self.run.progress, self._checked_forward
-        position, patience = progress.position, faults.patience(run.options.on_nan)
-        self.stepper.emit("on_train_batch_begin", position, {})
-        run.hooks.raise_failure()
-        rates = run.rate.for_steps(progress.epoch, range(position, position + steps), feed.length)
-        bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
-
-        self._consistent = False
-        records, results = self.stepper.call("train", chunk, Call(steps, position, rates, bad_in_a_row, patience))
-        done, progress.bad_in_a_row = faults.read_statuses(records, bad_in_a_row, patience)
-        fatal = chunk.batch(chunk.start + done) if done < steps else None
-        good = records[:done, guard.STATUS] == guard.GOOD
-        progress.means.add(forward.names, records[:done][good, guard.VALUES :], chunk.form.samples, forward.running)
-        progress.means.latest.update(results)
-        if done and not math.isnan(rate := float(records[done - 1, guard.RATE])):
-            progress.rate = rate
-        run.rate.steps_ran(progress.epoch, position + min(done, steps - 1), feed.length)
-        feed.advance(chunk, done)
-        progress.position, progress.step = feed.position, progress.step + done
-        progress.skipped += done - int(good.sum())
-        self._consistent = True
-
-        logs = run.logs()
-        self.reporter.timings.samples += done * chunk.form.samples
-        self.reporter.display.update(progress.position, logs)
-        self.reporter.steps_ran(progress.step, ["learning_rate", *forward.names], records[:done, guard.RATE :], logs)
-        for index in np.flatnonzero(~good):
-            culprit = run.runners["train"].culprit(records[index])
-            self.reporter.log(f"Skipped step {progress.step - done + index + 1}: {culprit} is not finite.")
-        if fatal is not None:
-            raise self._fault(batches.named_leaves(fatal), records[done])
-        self.stepper.emit("on_train_batch_end", position, progress.means.result())
-        progress.stopped = bool(run.setup.model.stop_training)
-
-    def _fault(self, batch: dict[str, np.ndarray], record: np.ndarray) -> NonFiniteError:
-        run, progress = self.run, self.run.progress
-        path = self.keeper.save_batch(batch, progress.step + 1)
-        where = progress.epoch + 1, progress.position + 1, progress.step + 1
-        error = faults.error(batch, run.runners["train"].culprit(record), run.options.on_nan, *where, path)
-        self.reporter.log(str(error))
-        return error
+            self.calls.run(feed, chunk, vote.steps)
+            self._deadline = self._time_limit
 
     def _validation_is_due(self) -> bool:
         progress, every = self.run.progress, self.request.val_every
@@ -341,7 +273,7 @@ class Loop:
             if "learning_rate" in logs:
                 logs["learning_rate"] = logs.pop("learning_rate")
             self.supply.drop_feed()
-            self._consistent = False
+            self.run.consistent = False
             self.supply.note_passes("train", feed.source)
             run.rate.write(progress.next_rate)
             logs = self._call_epoch_end(logs)
@@ -350,16 +282,16 @@ class Loop:
             run.pending.pop("metrics", None)
             progress.finish_epoch()
             run.choose_monitor(logs)
-            named = (epoch + 1) % request.save_period == 0 or not self.has_work()
+            named = (epoch + 1) % request.save_period == 0 or not self._has_work()
             with self.reporter.timings("saving"):
                 self.keeper.stage_epoch(epoch, logs, named, averaged)
-        self._consistent = True
+        self.run.consistent = True
         self.reporter.end_epoch(logs, run.history, run.mode)
-        progress.ended = not self.has_work() and not run.hooks.failed
-        # Where the end of the phase replaces the weights, its state must hold both, so it waits for that.
-        if progress.ended and run.replaces_weights_at_end():
+        is_last = not self._has_work() and not run.hooks.failed
+        if is_last and run.replaces_weights_at_end():  # The state must hold both weights, so it waits for those.
             self.keeper.commit()
         else:
+            progress.ended = is_last
             self._save_state()
         run.hooks.raise_failure()
         if len(run.history.epoch) == 1 and (missing := run.missing_monitor(logs, "the first epoch did not log")):
@@ -384,9 +316,9 @@ class Loop:
     def _save_after(self, error: BaseException) -> None:
         if self.supply.feed is not None:
             self.supply.feed.pause()
-        if not self._consistent:
+        if not self.run.consistent:
             # Steps may have run that the position does not count, so the next call goes on from the folder.
-            self._consistent, self.opener.is_live = True, self.keeper.folder is None
+            self.run.consistent, self.opener.is_live = True, self.keeper.folder is None
             self.supply.drop_feed()
         elif not isinstance(error, (SecondInterrupt, CheckpointError)):
             if self.keeper.has_unsaved_steps() or isinstance(error, NonFiniteError):

@@ -31,6 +31,7 @@ class Run:
         # The weights as trained, and the averaged or best ones that took their place when the phase ended.
         self.replaced: tuple[list[np.ndarray], list[np.ndarray]] | None = None
         self.pending: dict[str, Any] = {}  # Parts of a saved state whose owners do not exist yet.
+        self.consistent = True  # Whether a state saved now could be resumed exactly.
         self.runners: dict[str, Runner] = {}
         self.rate = Rate(None, None)
         self.hooks = hooks.Hooks(setup.model, [])
@@ -67,8 +68,9 @@ class Run:
         self.rate.forget()
         for updater in self.setup.updaters.values():
             updater.drop_accumulated()
-        for number, state in enumerate(self.setup.random_states() if self.options.seed is not None else ()):
-            compat.seed_state(state, derive(self.options.seed, "layer", number))
+        for number, state in enumerate(self.setup.random_states()):  # On Keras 2, asking creates them.
+            if self.options.seed is not None:
+                compat.seed_state(state, derive(self.options.seed, "layer", number))
 
     def logs(self) -> dict[str, float]:
         """Of the epoch so far."""

@@ -145,9 +145,8 @@ class Supply:
     def _warn_inexact(self, request: Request, why: str) -> None:
         if not self._warned_inexact:
             self._warned_inexact = True
-            warn(
-                f"The run goes on, but not on exactly the batches of an uninterrupted one. {request.spelling('train')}: {why}."
-            )
+            name = request.spelling("train")
+            warn(f"The run goes on, but not on exactly the batches of an uninterrupted one. About {name}: {why}.")
 
 
 def _check_arrays(source: Source) -> None:

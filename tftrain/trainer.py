@@ -131,11 +131,7 @@ class Trainer(Steps):
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
         loop = self._training_loop()
         with loop.call(request):
-            if not loop.has_work():
-                loop.finish_without_work()
-            while loop.has_work() and loop.epoch() and not loop.is_out_of_time():
-                pass
-            loop.end_phase()
+            loop.all_epochs()
         return self.history
 
     def fit_one_epoch(

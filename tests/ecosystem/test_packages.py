@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from pytest import approx
 
 import tftrain

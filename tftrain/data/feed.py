@@ -56,7 +56,7 @@ class _Stack:
     def __init__(self, form: Form, room: int) -> None:
         self.form, self.room, self.size = form, room, 0
         self.leaves: list[Any] = [
-            np.empty((room, *shape), dtype) if isinstance(dtype, np.dtype) else None  # type: ignore[arg-type]
+            np.empty((room, *shape), dtype) if isinstance(dtype, np.dtype) else None
             for shape, dtype in zip(form.shapes, form.dtypes, strict=True)
         ]
 

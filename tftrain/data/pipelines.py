@@ -18,7 +18,7 @@ def operations(graph: Any) -> Iterator[Any]:
 
 def draws_without_state(node: Any) -> bool:
     """Whether a node is a random operation whose position nothing can save, like `tf.random.normal`."""
-    return "seed" in node.attr and "seed2" in node.attr
+    return "seed" in node.attr and "seed2" in node.attr and not node.op.startswith("Cudnn")
 
 
 def why_inexact(dataset: Any) -> str | None:

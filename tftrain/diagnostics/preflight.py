@@ -115,7 +115,7 @@ def _learning(trial: Scratch, batch: Any) -> Any:
         record(twin)
         seeds.put_back()
 
-    peak = schedule and max(map(schedule, range(10)))  # A warm-up may begin at 0.
+    peak = max(map(schedule, range(10))) if schedule else 0.0  # A warm-up may begin at 0.
     twin = trial.twin(each_step, schedule=schedule and (lambda _: peak), seed=None, accumulate=1)
     try:
         twin.fit([batch] * _REPEATS, epochs=1)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tftrain import compat
 from tftrain.engine import outputs
@@ -27,8 +26,8 @@ def problems(trainer: Trainer, x: Any, all_targets: list[Any]) -> Iterator[Probl
             last = trainer.model.layers[-1] if len(named) == 1 and trainer.model.layers else None
             linear = getattr(getattr(last, "activation", None), "__name__", None) == "linear"
             yield from _logits(name, named[name], "binary" in kind, config.get("from_logits", False), linear)
-            labels = [outputs.per_output("y", y, named)[name] for y in all_targets]
-            labels = np.concatenate([np.ravel(y) for y in labels if not isinstance(y, tf.RaggedTensor)] or [[0]])
+            given = [outputs.per_output("y", y, named)[name] for y in all_targets]
+            labels = np.concatenate([np.ravel(getattr(y, "flat_values", y)) for y in given])
             classes = named[name].shape[-1] if "sparse" in kind else None
             yield from _labels(name, labels[labels != config.get("ignore_class")], classes)
 

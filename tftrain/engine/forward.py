@@ -39,7 +39,7 @@ class Forward:
         self._handed_variables: list[tuple[Updater, list[Any]]] = []
         self._logged: dict[str, Any] = {}
         self.graph: Any = None
-        self._function: Callable[..., Any] = self._run
+        self._function: Any = self._run
         if shapes is None:
             self.written = self._dry_run(batch)
         else:

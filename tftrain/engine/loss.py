@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class Loss:
         named = outputs.named_outputs(self._model, prediction)
         targets = outputs.per_output("y", y, named)
         weights = outputs.per_output("sample_weight", sample_weight, named)
-        terms = {}
+        terms: dict[str, Any] = {}
         for name, loss in outputs.per_output("loss", self.given, named).items():
             if loss is None:
                 terms[name] = None
@@ -99,10 +100,10 @@ def add(terms: list[Any]) -> Any:
 
 def _resolve(loss: Any) -> Any:
     if isinstance(loss, str):
-        try:
-            return keras.losses.get(loss)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"loss={loss!r} is not the name of a Keras loss, nor 'output'.") from error
+        with contextlib.suppress(ValueError, TypeError):
+            if callable(found := keras.losses.get(loss)):
+                return found
+        raise ValueError(f"loss={loss!r} is not the name of a Keras loss, nor 'output'.")
     if loss is not None and (not callable(loss) or isinstance(loss, (type, keras.Model))):
         raise TypeError(
             "loss must be a Keras loss, its name, a function (y, prediction), a list or dict of those, "

@@ -56,7 +56,8 @@ class Metrics:
 
     def results(self, written: Sequence[Any]) -> dict[str, Any]:
         """Of the metrics that a step feeds, given the variables that it writes."""
-        results, fed = {}, set(map(id, written))
+        results: dict[str, Any] = {}
+        fed = set(map(id, written))
         for name, metric in self.objects().items():
             if any(id(compat.copies(variable)[0]) in fed for variable in metric.variables):
                 result = metric.result()
@@ -126,8 +127,10 @@ def _checked(given: Any) -> Any:
 def _by_name(name: str) -> Any:
     try:
         found = keras.metrics.get(name)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{name!r} is not the name of a Keras metric, nor 'top1', 'top5' or such.") from error
+    except (ValueError, TypeError):
+        found = None
+    if not callable(found):  # Keras 2 hands an unknown name back.
+        raise ValueError(f"{name!r} is not the name of a Keras metric, nor 'top1', 'top5' or such.")
     return found
 
 

@@ -16,17 +16,7 @@ MAX_XLA_FORMS = 3
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv")
 # XLA lacks these, or drops them without a word.
-_NOT_IN_XLA = (
-    "PyFunc",
-    "EagerPyFunc",
-    "Print",
-    "CheckNumerics",
-    "Cudnn",
-    "Lookup",
-    "String",
-    "Ragged",
-    "Write",
-)
+_NOT_IN_XLA = ("PyFunc", "EagerPyFunc", "Print", "CheckNumerics", "Lookup", "String", "Ragged", "Write")
 _CHECKS_OF_KERAS = ("SparseSoftmaxCrossEntropyWithLogits", "assert_broadcastable", metrics.SCOPE)
 
 
@@ -86,7 +76,7 @@ def _obstacle(nodes: Sequence[Any], form: Form, device: str) -> str | None:
     if any(getattr(dtype, "kind", "O") == "O" for dtype in form.dtypes):
         return "the batch has text, ragged or sparse tensors"
     for node in nodes:
-        if node.op.startswith(_NOT_IN_XLA):
+        if node.op.startswith(_NOT_IN_XLA) or (node.op.startswith("Cudnn") and device == "GPU"):
             return f"XLA does not run {node.op}"
         if draws_without_state(node):
             return f"XLA ignores the seed of {node.op}"

@@ -64,7 +64,7 @@ class Replicas:
                 f"The model was built under {type(strategy).__name__}, which tftrain does not support. "
                 "Use MirroredStrategy or MultiWorkerMirroredStrategy."
             )
-        self.strategy = strategy
+        self.strategy: Any = strategy
         self.count = strategy.num_replicas_in_sync if strategy else 1
         self.ids = [0]
         if strategy:

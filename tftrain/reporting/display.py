@@ -124,7 +124,7 @@ class Notebook(Lines):
         if now >= self._next_text:
             self._next_text = now + 0.25
             bar = tqdm.format_meter(
-                position, self._length, now - self._began, 72, self._title, unit="step", initial=self._first
+                position, self._length or 0, now - self._began, 72, self._title, unit="step", initial=self._first
             )
             self._bar = f"{bar}  {format_logs(_rate_second(logs))}"
             self._show_text()
@@ -152,7 +152,8 @@ class Notebook(Lines):
         if history is None or not plots.available():
             return
         began, epochs = time.monotonic(), [epoch + 1 for epoch in history.epoch]
-        names = [n for n in ("loss", "val_loss") if n in history.history] or [n for n in history.history if "loss" in n]
+        names = [name for name in history.history if name in ("loss", "val_loss")]
+        names = names or [name for name in history.history if name != "learning_rate"]
         picture = plots.png(plots.panels({"loss": {name: (epochs, history.history[name]) for name in names}}))
         self._curve.show_picture(picture, "loss curve")
         self._next_curve = began + 10 * (time.monotonic() - began)  # Drawing takes a tenth of the time at most.

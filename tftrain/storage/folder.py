@@ -42,7 +42,7 @@ class RunFolder:
 
     def acquire(self) -> None:
         """Become the folder's one writer. Another run of this process gives way; another process does not."""
-        if self._lock is not None:
+        if self._lock is not None and self.states.is_dir():
             return
         if (holder := _holders.get(self.path.resolve())) is not None:
             holder.release()

@@ -38,7 +38,8 @@ def prepare_write(path: Path, state: dict[str, Any]) -> Callable[[], None]:
         checksum = 0
         raw = (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)
         with atomic.replacing(path) as temporary, open(temporary, "wb") as file:
-            for piece in (_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *raw):
+            pieces: list[Any] = [_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *raw]
+            for piece in pieces:
                 checksum = zlib.crc32(piece, checksum)
                 file.write(piece)
             file.write(_CHECKSUM.pack(checksum))
