@@ -35,7 +35,7 @@ def per_output(what: str, given: Any, outputs: Mapping[str, Any]) -> dict[str, A
 
 
 def is_keras_function(function: Any) -> bool:
-    return getattr(function, "__module__", "").split(".")[0] in ("keras", "tf_keras")
+    return str(getattr(function, "__module__", None)).startswith(("keras.", "tf_keras."))
 
 
 def full_precision(prediction: Any) -> Any:
