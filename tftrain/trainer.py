@@ -26,16 +26,10 @@ from tftrain.storage.folder import BEST, LAST
 from tftrain.storage.saving import Saving
 
 _Path = str | os.PathLike[str]
-_RECORDED: tuple[str, ...] = (
-    "metrics",
-    "weighted_metrics",
-    "loss_weights",
-    "schedule",
-    "callbacks",
-    "saving",
-    "seed",
+_RECORDED = (
+    *("metrics", "weighted_metrics", "loss_weights", "schedule", "callbacks", "saving", "seed"),
+    *("regularize", "accumulate", "freeze", "on_nan", "jit"),
 )
-_RECORDED += ("regularize", "accumulate", "freeze", "on_nan", "jit")
 
 
 class Trainer(Steps):
