@@ -6,14 +6,18 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Without cached bytecode, each import of TensorFlow takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-rest lint benchmark
 
 demo: $(VENV)/has-demo
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(PYTEST)
-	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "not once"
+	$(PYTEST) -m "not slow"
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "core and not once"
+
+test-rest: $(VENV)/has-test
+	$(PYTEST) -m slow
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "not core and not once"
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

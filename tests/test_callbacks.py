@@ -8,6 +8,8 @@ from pytest import approx
 import tftrain
 from tests.helpers import *
 
+pytestmark = pytest.mark.core
+
 stock = keras.callbacks
 
 

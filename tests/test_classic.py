@@ -64,6 +64,7 @@ def two_phases(folder, history=None, callbacks=(), between=lambda: None, same_op
     return model, history, detector
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("same_optimizer", [False, True])
 def test_two_phases_are_one_run_and_trace_once_each(same_optimizer):
     model, history, detector = two_phases("logs", OwnHistory(), same_optimizer=same_optimizer)
@@ -78,6 +79,7 @@ def stop():
     raise Stop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [2, 4, "between", 7, 11])
 def test_the_two_phase_script_resumes_exactly(where):
     expected_model, expected, _ = two_phases("straight")

@@ -106,6 +106,8 @@ def test_another_backend_gets_a_clear_error():
 import keras
 keras.backend.backend = lambda: "jax"
 import tftrain
+
+pytestmark = pytest.mark.core
 try:
     tftrain.Trainer
 except ImportError as error:

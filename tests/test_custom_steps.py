@@ -104,6 +104,7 @@ def test_a_models_own_step_gives_what_model_fit_gives(jit):
         assert history["kl"] != approx(expected["kl"])
 
 
+@pytest.mark.core
 def test_a_models_own_step_is_guarded_and_resumes_exactly():
     good = [part for (part,) in in_batches(samples()[:1], 8)]
     straight = vae_trainer(jit="auto")

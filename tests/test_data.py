@@ -14,6 +14,8 @@ from tests.helpers import *
 from tftrain import DataError
 from tftrain.data import feed
 
+pytestmark = pytest.mark.core
+
 
 def still(**options):
     """Its losses tell which batches it saw."""

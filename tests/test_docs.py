@@ -56,6 +56,7 @@ def test_links_between_pages_lead_somewhere():
     assert [target for page, target in links if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_97_percent():
     output = python(ROOT / "examples/demo.py")
     assert float(re.search(r"held-out digits: (\d\.\d+)", output)[1]) >= 0.97

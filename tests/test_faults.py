@@ -30,6 +30,7 @@ def regression_batches():
     return good, bad
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("jit", [False, "auto", "eager"])
 def test_one_nan_target_changes_nothing_and_the_run_can_go_on(jit):
     good, bad = regression_batches()

@@ -6,6 +6,8 @@ from pytest import approx
 import tftrain
 from tests.helpers import *
 
+pytestmark = pytest.mark.core
+
 
 def per_sample(y, prediction):
     return tf.reduce_mean(tf.square(y - prediction), axis=-1)

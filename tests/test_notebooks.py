@@ -23,6 +23,7 @@ def kinds(cell):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_the_notebooks_run(path):
     last = execute(nbformat.read(path, 4))[-1].outputs[-1].data

@@ -8,6 +8,8 @@ from pytest import approx
 from tests.helpers import *
 from tftrain import schedules
 
+pytestmark = pytest.mark.core
+
 
 def two_layers():
     return keras.Sequential([keras.Input((1,)), toy(), toy()])

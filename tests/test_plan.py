@@ -18,6 +18,7 @@ def ending_in_one_value(shape, layer):
     return keras.Sequential([keras.Input(shape), layer(), layers.Flatten(), layers.Dense(1)])
 
 
+@pytest.mark.core
 @on_cpu
 @pytest.mark.parametrize(
     ("shape", "layer", "expected"),
@@ -35,6 +36,19 @@ def test_the_plan_follows_the_graph_and_gives_the_plain_graphs_result(shape, lay
     for fit in fits:
         fit.fit(data, epochs=2, batch_size=4)
     assert fits[0].plan.startswith(expected)
+    assert_close(fits[0].model, fits[1].model)
+
+
+def test_forced_xla_runs_a_convolution_before_a_recurrent_layer():
+    data = np.random.RandomState(0).rand(10, 4, 2), np.ones((10, 1))
+
+    def both():
+        return keras.Sequential([layers.Conv1D(2, 2), layers.LSTM(3)])
+
+    fits = [trainer(ending_in_one_value((4, 2), both), jit=jit, seed=0) for jit in (True, False)]
+    for fit in fits:
+        fit.fit(data, epochs=1, batch_size=4)
+    assert fits[0].plan.startswith("xla_step")
     assert_close(fits[0].model, fits[1].model)
 
 

@@ -28,6 +28,7 @@ def per_sample(y, prediction):
     return tf.square(y - prediction)[:, 0]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("loss", ["mse", keras.losses.MeanSquaredError(), per_sample])
 def test_toy(loss):
     fit = trainer(on(2, toy), loss)
@@ -41,6 +42,7 @@ def test_uneven_shards():
     assert weight(fit.model) == approx(0.4)
 
 
+@pytest.mark.core
 def test_a_last_batch_of_one_sample_with_batchnorm():
     fit = trainer(on(2, net), SPARSE)
     fit.fit_one_epoch(samples(9), batch_size=8)
@@ -120,6 +122,7 @@ def test_the_guard_acts_on_all_replicas():
     assert same_bits(model, expected)
 
 
+@pytest.mark.slow
 def test_resuming_on_the_same_and_on_other_numbers_of_replicas():
     def train(count, folder, dropout, **limit):
         fit = trainer(

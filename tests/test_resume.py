@@ -88,6 +88,7 @@ def busy_run():
     return experiment(None, "sequence", call={"val_every": 3}, **BUSY)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @settings(max_examples=6)
 @given(st.integers(1, 19), st.booleans())
@@ -101,6 +102,7 @@ def test_any_stop_point(step, by_limit):
         assert_same_run(experiment(folder, "sequence", call={"val_every": 3}, **BUSY), busy_run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_test_begin", "on_test_batch_end", "on_epoch_end"])
 def test_an_exception_in_any_hook(hook):
     def raise_once(*args):
@@ -115,6 +117,7 @@ def test_an_exception_in_any_hook(hook):
     assert_same_run(experiment("run", accumulate=2), experiment(None, accumulate=2))
 
 
+@pytest.mark.slow
 def test_the_plan_is_kept_and_how_steps_fall_into_calls_changes_nothing():
     call = {"batch_size": 9}
     with pytest.raises(Stop):
@@ -124,6 +127,7 @@ def test_the_plan_is_kept_and_how_steps_fall_into_calls_changes_nothing():
     assert_same_run(resumed, experiment(None, call=call, jit="auto"))
 
 
+@pytest.mark.core
 def test_without_a_seed_the_saved_one_applies():
     experiment("first", "sequence", call={"max_steps": 7}, seed=None)
     shutil.copytree("first", "copy")
@@ -138,6 +142,7 @@ def test_a_live_trainer_goes_on_from_memory_and_loses_nothing_that_it_read_ahead
     assert fit.fit(data, epochs=2, steps=5).history["loss"] == approx([3, 8])
 
 
+@pytest.mark.core
 def test_step_and_rate_are_restored():
     def adam_run(epochs):
         fit = trainer(optimizer=keras.optimizers.Adam(0.1), run_dir="run", callbacks=[lower])
@@ -176,6 +181,7 @@ def test_a_finished_run_trains_nothing_says_so_and_has_its_final_weights(capsys)
     assert "To extend it, raise epochs; to start over, pass resume=False" in capsys.readouterr().out
 
 
+@pytest.mark.core
 def test_extending_equals_never_having_stopped():
     assert experiment("run", call={"epochs": 2}).epoch == 2
     assert_same_run(experiment("run"), experiment(None))
@@ -285,6 +291,7 @@ def test_a_model_that_is_built_by_its_first_batch():
     assert_same_run(run("run", epochs=3), run(None, epochs=3))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
 def test_sigkills_at_random_moments():

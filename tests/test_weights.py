@@ -6,7 +6,7 @@ import tensorflow as tf
 from tests.helpers import *
 from tftrain import CheckpointError, Saving, load_weights, save_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:The nested layer")
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The nested layer")]
 has_keras_format = pytest.mark.skipif(not hasattr(keras, "saving"), reason="needs TensorFlow 2.13")
 
 

@@ -14,7 +14,11 @@ import tftrain
 from tests.cluster import experiment
 from tests.helpers import *
 
-pytestmark = [pytest.mark.skipif(os.name != "posix", reason="needs signals"), pytest.mark.timeout(600)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.name != "posix", reason="needs signals"),
+    pytest.mark.timeout(900),
+]
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 

@@ -25,6 +25,7 @@ class TrainingCalls:
     def __init__(self, run: Run, stepper: Stepper, keeper: Keeper, reporter: Reporter) -> None:
         self._run, self._stepper, self._keeper, self._reporter = run, stepper, keeper, reporter
         self._checked_forward: Any = None
+        self._logged_mode: str | None = None
 
     def check_again(self) -> None:
         """A new call of `fit` may bring other monitors, or a state that waits for the traced step."""
@@ -59,7 +60,9 @@ class TrainingCalls:
         if not open_ended and (missing := run.missing_monitor(names, "is never logged")):
             raise ValueError(missing)
         run.choose_monitor(names)
-        self._reporter.log(f"The steps run as {runner.plan.mode}: {runner.plan.reason}.")
+        if runner.plan.mode != self._logged_mode:
+            self._logged_mode = runner.plan.mode
+            self._reporter.log(f"The steps run as {runner.plan.mode}: {runner.plan.reason}.")
         if self._reporter.events and runner.forward.graph and not run.progress.step:
             self._reporter.events.graph(runner.forward.graph)
         self._checked_forward = runner.forward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ class Forward:
     It changes no trainable weight, unless the model has a `train_step` of its own.
     """
 
-    def __init__(self, setup: Setup, training: bool, batch: Batch, shapes: Sequence[batches.Shape] | None):
+    def __init__(
+        self, setup: Setup, training: bool, batch: Batch, shapes: Sequence[batches.Shape] | None, xla: bool = False
+    ) -> None:
         """Traces for `shapes`; without them it stays eager, and runs `batch` once to no effect."""
         self._setup, self.training, self._layout = setup, training, batch.form.layout
         self.own_step = setup.uses_models_step(training)
@@ -44,11 +47,10 @@ class Forward:
             self.written = self._dry_run(batch)
         else:
             self.specs = [batches.with_shape(*pair) for pair in zip(batch.form.dtypes, shapes, strict=True)]
-            traced = tf.function(self._run, autograph=False)
+            traced = tf.function(self._run, autograph=False, jit_compile=xla or None)
             self._function = traced.get_concrete_function(self.specs, tf.TensorSpec([], tf.int32))
             self.graph = self._function.graph
             self.written = _written_variables(self._function, [] if self.own_step else setup.weights())
-        self.has_loops = self.graph is not None and any("While" in op.type for op in self.graph.get_operations())
         self.running = self._running_values()
         self._logged.clear()
         for updater, variables in self._handed_variables:
@@ -61,6 +63,10 @@ class Forward:
 
     def __call__(self, leaves: Sequence[Any], samples: Any) -> dict[str, Any]:
         return self._function(list(leaves), samples)
+
+    @functools.cached_property
+    def has_loops(self) -> bool:
+        return any("While" in node.op for node in operations(self.graph))
 
     def unsaveable_randomness(self) -> str | None:
         """Why a resumed run would draw other random numbers in the step, and the remedy."""

@@ -70,8 +70,9 @@ class Runner:
                     self.forward.graph, chunk.form, self._setup.replicas, self._jit, self._training
                 )
             self._mode = self.plan.mode_for(chunk.form, opens_pass, forced=self._jit is True)
-            if self._mode == plan.XLA_LOOP and self.forward.has_loops:  # XLA nests loops only of fixed shapes.
-                self.forward = self._trace(chunk, exact=True)
+            if self._mode in (plan.XLA_STEP, plan.XLA_LOOP) and self.forward.has_loops:
+                # Keras 2 bounds a recurrent layer's loop only when it is traced for XLA.
+                self.forward = self._trace(chunk, xla=True)
             self._ready_for = chunk.form, opens_pass
         return self._loop_key(chunk) not in self._loops
 
@@ -88,6 +89,7 @@ class Runner:
         # XLA compiles before it runs, so nothing has changed yet.
         self.plan.mode = self._mode = plan.GRAPH
         self.plan.reason = "XLA could not compile the step"
+        self.forward = self._trace(chunk)
         result = self._run(chunk, call)
         warn(f"XLA could not compile the step, so it runs as a plain graph. ({reason})")
         return result
@@ -105,16 +107,16 @@ class Runner:
     def culprit(self, record: np.ndarray) -> str:
         return self._step(xla=False).suspects()[int(record[guard.CULPRIT])]
 
-    def _trace(self, chunk: Chunk, exact: bool = False) -> Forward:
+    def _trace(self, chunk: Chunk, xla: bool = False) -> Forward:
         form = chunk.form
         shapes, varied = self.plan.shapes_for(form)
         if varied and self._jit == "auto" and self.plan.mode != plan.GRAPH:
             self.plan.mode, self.plan.reason = plan.GRAPH, "the shapes vary, and XLA would compile for each"
-        if exact:
+        if xla and self._mode == plan.XLA_LOOP:  # XLA nests loops only of fixed shapes.
             shapes = list(form.shapes)
         elif self._needs_batch_size:
             shapes = [shape and (now[0], *shape[1:]) for shape, now in zip(shapes, form.shapes, strict=True)]
-        key = form.layout, form.dtypes, None if self._jit == "eager" else tuple(shapes)
+        key = form.layout, form.dtypes, None if self._jit == "eager" else tuple(shapes), xla
         if key not in self._forwards:
             self._setup.random_states()  # Keras 2's have to exist before they are traced.
             for updater in self._setup.updaters.values():
@@ -123,12 +125,12 @@ class Runner:
                     self._setup.cover(updater, [weights[position] for position in self._setup.trainable()])
             try:
                 with contextlib.nullcontext() if self.seed is None else compat.tf_seed(self.seed):
-                    self._forwards[key] = Forward(self._setup, self._training, chunk.batch(chunk.start), key[2])
+                    self._forwards[key] = Forward(self._setup, self._training, chunk.batch(chunk.start), *key[2:])
             except (TypeError, ValueError) as error:
                 if self._needs_batch_size or self._jit == "eager" or "None" not in str(error):
                     raise
                 self._needs_batch_size = True  # The user's code reads x.shape[0].
-        return self._forwards.get(key) or self._trace(chunk, exact)
+        return self._forwards.get(key) or self._trace(chunk, xla)
 
     def _loop_key(self, chunk: Chunk) -> Any:
         return self.forward, self._mode, chunk.form.shapes if self._mode == plan.XLA_LOOP else None
