@@ -7,7 +7,7 @@ import html
 import io
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -159,22 +159,39 @@ def _csv_text(columns: Sequence[tuple[str, Sequence[float]]]) -> str:
     return text.getvalue()
 
 
-def _read_csv(path: Path, first: str) -> Columns:
+def _read_csv(path: Path, counter: str) -> Columns:
+    """Also as a spreadsheet saves it again. `counter` is the column that numbers the rows."""
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        lines = io.StringIO(text, newline="")
-        names, *rows = (row for row in csv.reader(lines, strict=True) if any(map(str.strip, row)))
-        if names[0].strip() != first:
-            raise ValueError(f"its first column must be {first!r}, followed by a comma; got {names[0][:40]!r}")
+        for separator in ",;\t":
+            rows = _rows(text, separator)
+            names = [counter if name.strip().lower() == counter else name.strip() for name in next(rows, [])]
+            if counter in names:
+                break
+        else:
+            raise ValueError(f"its first row names no column {counter!r}; it begins {text[:40]!r}")
+        columns: list[list[float]] = [[] for _ in names]
         for number, row in enumerate(rows, start=2):
             if len(row) != len(names):
                 raise ValueError(f"row {number} has {len(row)} cells under {len(names)} names")
-            if not row[0].strip().isdigit():
-                raise ValueError(f"row {number} has no whole number as its {first}")
-        return {
-            name.strip().removeprefix("'"): [float(row[i].strip() or "nan") for row in rows]
-            for i, name in enumerate(names)
-        }
+            for name, column, cell in zip(names, columns, row, strict=True):
+                # Spreadsheets separate with semicolons where the comma is the decimal mark.
+                column.append(_number(cell.replace(",", ".") if separator == ";" else cell, number, name))
+                if name == counter and not column[-1].is_integer():
+                    raise ValueError(f"row {number} has no whole number as its {counter}")
+        named = zip(names, columns, strict=True)
+        return {name.removeprefix("'"): column for name, column in named if name or not all(map(math.isnan, column))}
     except (OSError, ValueError, csv.Error) as error:
         raise CheckpointError(f"Cannot read the history {path}: {error}.") from error
+
+
+def _rows(text: str, separator: str) -> Iterator[list[str]]:
+    return (row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if any(map(str.strip, row)))
+
+
+def _number(cell: str, row: int, name: str) -> float:
+    try:
+        return float(cell.strip() or "nan")
+    except ValueError:
+        raise ValueError(f"row {row} has {cell[:40]!r} under {name!r}, which is no number") from None
