@@ -86,8 +86,9 @@ def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     fit = trainer(run_dir="run", callbacks=[At(9, lambda: signal.raise_signal(signal.SIGINT))], verbose="auto")
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as raised:
         fit.fit([TOY] * 4, epochs=9)
+    assert raised.value.__suppress_context__  # The traceback shows no exception of ours before it.
     assert fit.history.epoch == tftrain.History.read("run").epoch == [0, 1]
     assert trainer(run_dir="run").step == 9
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before

@@ -38,9 +38,12 @@ class Signals:
                 signal.signal(known, handler)
             received, self.received = self.received, 0
         if received:
-            if callable(handler := earlier.get(received)):
-                handler(received, None)
-            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+            try:
+                if callable(handler := earlier.get(received)):
+                    handler(received, None)
+            except BaseException as error:
+                raise error from None  # `Requested` means nothing to the user.
+            raise (KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + received)) from None
 
     def _note(self, number: int, frame: Any) -> None:
         if self.received and number == signal.SIGINT:
