@@ -50,7 +50,9 @@ class Forward:
             traced = tf.function(self._run, autograph=False, jit_compile=xla or None)
             self._function = traced.get_concrete_function(self.specs, tf.TensorSpec([], tf.int32))
             self.graph = self._function.graph
-            self.written = _written_variables(self._function, [] if self.own_step else setup.weights())
+            # Older optimizers use bare handles, so the function does not list their variables.
+            used = [*self._function.variables, *self._own_optimizer_variables()]
+            self.written = _written_variables(self.graph, used, [] if self.own_step else setup.weights())
         self.running = self._running_values()
         self._logged.clear()
         for updater, variables in self._handed_variables:
@@ -194,13 +196,19 @@ class Forward:
         layers = [layer for layer in self._setup.layers() if hasattr(layer, "moving_variance")]
         return [v for layer in layers if layer.trainable for v in (layer.moving_mean, layer.moving_variance)]
 
+    def _own_optimizer_variables(self) -> list[Any]:
+        """Of the optimizers that a model holds for its own `train_step`."""
+        held = list(vars(self._setup.model).values()) if self.own_step else []
+        held += [item for value in held if isinstance(value, (list, tuple)) for item in value]
+        held += [item for value in held if isinstance(value, dict) for item in value.values()]
+        return [v for value in held if compat.is_optimizer(value) for v in compat.optimizer_variables(value)]
+
     def _dry_run(self, batch: Batch) -> list[Any]:
         setup = self._setup
-        own = [value for value in vars(setup.model).values() if self.own_step and compat.is_optimizer(value)]
 
         def changeable() -> list[Any]:
             found = [v for v in setup.weights() if self.own_step or not v.trainable]
-            found += [v for optimizer in own for v in compat.optimizer_variables(optimizer)]
+            found += self._own_optimizer_variables()
             return [compat.tf_variable(v) for v in (*found, *setup.random_states(), *setup.metric_variables())]
 
         before = {id(variable): variable.read_value() for variable in changeable()}
@@ -229,15 +237,15 @@ def probe(values: Any) -> Any:
     return tf.add_n(sums) if sums else tf.constant(0.0)
 
 
-def _written_variables(function: Any, weights: Sequence[Any]) -> list[Any]:
+def _written_variables(graph: Any, used: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
     """The variables that a traced function may assign, in the order in which it first uses them."""
-    by_handle = {id(c.handle): c for variable in function.variables for c in compat.copies(variable)}
+    by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
     for weight in weights:  # Loops and branches take the weights that they only read, too.
         if getattr(weight, "trainable", False):
             for replica_copy in compat.copies(weight):
                 by_handle.pop(id(replica_copy.handle), None)
     return [
         by_handle[id(outer)]
-        for outer, inner in function.graph.captures
+        for outer, inner in graph.captures
         if id(outer) in by_handle and any(op.type not in _READS for op in inner.consumers())
     ]
