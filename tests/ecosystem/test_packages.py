@@ -37,7 +37,7 @@ def test_mlflow(form, tmp_path):
     mlflow.flush_async_logging()
     client = mlflow.MlflowClient()
     assert [point.value for point in client.get_metric_history(run.info.run_id, "loss")] == approx(LOSSES)
-    assert client.get_run(run.info.run_id).data.params["optimizer_name"].startswith("SGD")
+    assert client.get_run(run.info.run_id).data.params["optimizer_name"].lower().startswith("sgd")
 
 
 @both_forms

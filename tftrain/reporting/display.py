@@ -156,7 +156,8 @@ class Notebook(Lines):
         names = names or [name for name in history.history if name != "learning_rate"]
         picture = plots.png(plots.panels({"loss": {name: (epochs, history.history[name]) for name in names}}))
         self._curve.show_picture(picture, "loss curve")
-        self._next_curve = began + 10 * (time.monotonic() - began)  # Drawing takes a tenth of the time at most.
+        # Drawing gets a tenth of the time. The cap is for the first drawing, which also imports matplotlib.
+        self._next_curve = began + min(10 * (time.monotonic() - began), 3)
 
 
 class Output:
