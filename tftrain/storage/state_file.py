@@ -1,4 +1,4 @@
-"""The state file: a JSON header, raw arrays and a checksum. docs/state-format.md describes it."""
+"""The state file: a JSON header, raw arrays and a checksum. docs/files.md describes it."""
 
 from __future__ import annotations
 
