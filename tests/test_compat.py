@@ -8,6 +8,8 @@ from pytest import approx
 from tests.helpers import *
 from tftrain import compat
 
+pytestmark = pytest.mark.core
+
 
 def test_variables_are_read_and_written_beneath_mixed_precision():
     (variable,) = toy(dtype="mixed_float16").weights
@@ -106,8 +108,6 @@ def test_another_backend_gets_a_clear_error():
 import keras
 keras.backend.backend = lambda: "jax"
 import tftrain
-
-pytestmark = pytest.mark.core
 try:
     tftrain.Trainer
 except ImportError as error:
