@@ -47,7 +47,9 @@ class Forward:
             self.written = self._dry_run(batch)
         else:
             self.specs = [batches.with_shape(*pair) for pair in zip(batch.form.dtypes, shapes, strict=True)]
-            traced = tf.function(self._run, autograph=False, jit_compile=xla or None)
+            # XLA needs bounds for a recurrent layer's loop. Only Keras 3 with fixed shapes has them unasked.
+            bounded = compat.KERAS_3 and all(None not in shape for shape in shapes)
+            traced = tf.function(self._run, autograph=False, jit_compile=(xla and not bounded) or None)
             self._function = traced.get_concrete_function(self.specs, tf.TensorSpec([], tf.int32))
             self.graph = self._function.graph
             # Older optimizers use bare handles, so the function does not list their variables.

@@ -71,7 +71,6 @@ class Runner:
                 )
             self._mode = self.plan.mode_for(chunk.form, opens_pass, forced=self._jit is True)
             if self._mode in (plan.XLA_STEP, plan.XLA_LOOP) and self.forward.has_loops:
-                # Keras 2 bounds a recurrent layer's loop only when it is traced for XLA.
                 self.forward = self._trace(chunk, xla=True)
             self._ready_for = chunk.form, opens_pass
         return self._loop_key(chunk) not in self._loops
