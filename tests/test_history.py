@@ -52,14 +52,19 @@ def test_a_history_that_a_spreadsheet_saved(encoding, newline):
     assert History.read("history.csv").history["loss"] == approx([0.5, math.nan], nan_ok=True)
 
 
-@pytest.mark.parametrize("text", ["epoch;loss\n1;0,5", "loss\tEpoch\n0.5\t1.0", "epoch,loss,\n1,0.5,"])
+@pytest.mark.parametrize(
+    "text", ["epoch;loss\n1;0,5", '"epoch";"loss"\n1;0,5', "loss\tEpoch\n0.5\t1.0", "epoch,loss,\n1,0.5,"]
+)
 def test_other_separators_and_orders_of_columns(text):
     Path("history.csv").write_text(text)
     read = History.read(".")
     assert (read.epoch, read.history) == ([0], {"loss": [0.5]})
 
 
-@pytest.mark.parametrize("text", ["", "loss\n1", "epoch,loss\n1", "epoch,loss\n1,abc", "epoch,loss\n,1"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "loss\n1", "epoch,loss\n1", "epoch,loss\n1,abc", "epoch,loss\n,1", "epoch,loss\n-1,1", 'epoch,loss\n1,"0.5'],
+)
 def test_a_file_that_is_no_history_is_refused(text):
     Path("history.csv").write_text(text)
     with pytest.raises(CheckpointError, match=r"history\.csv"):

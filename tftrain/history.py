@@ -165,12 +165,13 @@ def _read_csv(path: Path, counter: str) -> Columns:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         for separator in ",;\t":
-            rows = _rows(text, separator)
-            names = [counter if name.strip().lower() == counter else name.strip() for name in next(rows, [])]
+            header = next(_rows(text, separator, strict=False), [])  # Quotes look broken under a wrong separator.
+            names = [counter if name.strip().lower() == counter else name.strip() for name in header]
             if counter in names:
                 break
         else:
             raise ValueError(f"its first row names no column {counter!r}; it begins {text[:40]!r}")
+        _, *rows = _rows(text, separator, strict=True)
         columns: list[list[float]] = [[] for _ in names]
         for number, row in enumerate(rows, start=2):
             if len(row) != len(names):
@@ -178,7 +179,7 @@ def _read_csv(path: Path, counter: str) -> Columns:
             for name, column, cell in zip(names, columns, row, strict=True):
                 # Spreadsheets separate with semicolons where the comma is the decimal mark.
                 column.append(_number(cell.replace(",", ".") if separator == ";" else cell, number, name))
-                if name == counter and not column[-1].is_integer():
+                if name == counter and not (column[-1].is_integer() and column[-1] >= 0):
                     raise ValueError(f"row {number} has no whole number as its {counter}")
         named = zip(names, columns, strict=True)
         return {name.removeprefix("'"): column for name, column in named if name or not all(map(math.isnan, column))}
@@ -186,8 +187,9 @@ def _read_csv(path: Path, counter: str) -> Columns:
         raise CheckpointError(f"Cannot read the history {path}: {error}.") from error
 
 
-def _rows(text: str, separator: str) -> Iterator[list[str]]:
-    return (row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if any(map(str.strip, row)))
+def _rows(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict)
+    return (row for row in reader if any(map(str.strip, row)))
 
 
 def _number(cell: str, row: int, name: str) -> float:
