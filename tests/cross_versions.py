@@ -1,10 +1,14 @@
 """Weights files between TensorFlow versions, for .ci/run: python -m tests.cross_versions write|read FOLDER."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import tensorflow as tf
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import keras, layers, samples
+from tftrain.compat import KERAS_3
 
 
 def build(seed):

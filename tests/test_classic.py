@@ -1,7 +1,9 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import SPARSE, TOY, At, Stop, keras, keras_3_only, net, same_bits, samples, sgd, toy, weight
 from tftrain import LossHistory, fit_one_epoch, plots, resume
 
 QUIET = {"verbose": 0, "jit": False}

@@ -2,13 +2,14 @@
 
 import inspect
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import ROOT, SPARSE, keras, layers, net, python, same_bits, samples, sgd
 
 pytestmark = pytest.mark.once
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]

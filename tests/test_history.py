@@ -1,10 +1,11 @@
 import math
+from pathlib import Path
 
 import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import TOY, column, keras, python, trainer
 from tftrain import CheckpointError, History
 
 pytestmark = pytest.mark.once

@@ -1,10 +1,11 @@
 """With a real kernel."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import *
+from tests.helpers import ROOT, environment
 
 pytestmark = pytest.mark.once
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -32,7 +33,7 @@ def test_the_notebooks_run(path):
 
 SET_UP = """
 import os, signal, matplotlib
-from tests.helpers import *
+from tests.helpers import TOY, At, trainer, weight
 backend = matplotlib.get_backend()
 interrupt = At(5, lambda: os.kill(os.getpid(), signal.SIGINT))
 fit = trainer(verbose="auto", callbacks=[interrupt])

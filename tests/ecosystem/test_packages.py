@@ -1,12 +1,13 @@
 """Other people's callbacks and loaders, locally and offline. `.ci/run` installs them and runs this."""
 
 import json
+from pathlib import Path
 
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
-from tests.test_callbacks import both_forms, run_both_forms
+from tests.helpers import SPARSE, TOY, net, same_bits, samples, sgd, toy, trainer
+from tests.loop.test_callbacks import both_forms, run_both_forms
 
 LOSSES = [0.82, 0.82 * 0.8**4]
 

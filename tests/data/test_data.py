@@ -10,7 +10,20 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    Shuffled,
+    batch_with_losses,
+    column,
+    keras,
+    keras_3_only,
+    layers,
+    net,
+    samples,
+    sgd,
+    trainer,
+)
 from tftrain import DataError
 from tftrain.data import feed
 

@@ -1,12 +1,28 @@
 import csv
 import importlib.util
+from pathlib import Path
 
 import numpy as np
 import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    At,
+    batch_with_losses,
+    column,
+    in_batches,
+    keras,
+    net,
+    same_bits,
+    samples,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 
 pytestmark = pytest.mark.core
 

@@ -7,8 +7,23 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
-from tests.test_custom_steps import REAL, Gan, vae_trainer
+from tests.engine.test_custom_steps import REAL, Gan, vae_trainer
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    Shuffled,
+    dataset,
+    in_batches,
+    keras,
+    keras_3_only,
+    layers,
+    net,
+    same_bits,
+    samples,
+    sgd,
+    toy,
+    trainer,
+)
 from tftrain import check, compat, find_lr
 
 FROM_LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

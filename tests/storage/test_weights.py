@@ -1,10 +1,13 @@
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import *
+from tests.helpers import SPARSE, TOY, keras, keras_3_only, layers, net, same_bits, samples, toy, trainer
 from tftrain import CheckpointError, Saving, load_weights, save_weights
+from tftrain.compat import KERAS_3
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The nested layer")]
 has_keras_format = pytest.mark.skipif(not hasattr(keras, "saving"), reason="needs TensorFlow 2.13")

@@ -4,7 +4,8 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import TOY, column, in_batches, keras, layers, same_bits, samples, toy, trainer, weight
+from tftrain.compat import KERAS_3
 
 
 class Noise(layers.Layer):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import TOY, keras, sgd, toy, trainer, weight
 from tftrain import Saving, Trainer, schedules
 
 stock = keras.callbacks

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from pytest import approx
 
-from tests.helpers import *
+from tests.helpers import SPARSE, column, keras, keras_3_only, layers, net, new_optimizers, python, samples, sgd, toy
 from tftrain import compat
 
 pytestmark = pytest.mark.core

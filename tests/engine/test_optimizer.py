@@ -1,48 +1,32 @@
-import math
+"""Rates, loss scaling, accumulation, clipping and averaging."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from pytest import approx
 
-from tests.helpers import *
+from tests.helpers import (
+    TOY,
+    assert_close,
+    column,
+    in_batches,
+    keras,
+    layers,
+    new_optimizers,
+    same_bits,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 from tftrain import schedules
 
 pytestmark = pytest.mark.core
 
 
-def two_layers():
-    return keras.Sequential([keras.Input((1,)), toy(), toy()])
-
-
 def plateau(**options):
     """It halves the rate after every epoch but the first."""
     return keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=1e9, **options)
-
-
-def test_schedule_values():
-    decay = schedules.exponential(0.01, 0.98) * schedules.piecewise({0: 1, 31: 0.4})
-    assert [decay(30), decay(31)] == approx([0.01 * 0.98**30, 0.01 * 0.98**31 / 2.5])
-    assert [schedules.exponential(0.001, 0.9, every=10)(e) for e in (9, 10, 20)] == approx([0.001, 0.0009, 0.00081])
-    assert [schedules.cosine(1, 10, 0.2)(e) for e in (0, 5, 10, 99)] == approx([1, 0.6, 0.2, 0.2])
-    assert [(2 * schedules.warmup(4, start=0))(e) for e in (0, 1, 4, 9)] == approx([0, 0.5, 2, 2])
-    assert [schedules.one_cycle(1, 10)(e) for e in (0, 1.5, 3, 10)] == approx([0.04, 0.52, 1, 1e-4])
-    assert (schedules.per_step(lambda epoch: epoch) * schedules.constant(3)).every_step
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: schedules.piecewise({5: 1}),
-        lambda: schedules.cosine(0.1, 0),
-        lambda: schedules.exponential(-1, 0.9),
-        lambda: schedules.one_cycle(0.1, 10, peak=1),
-        lambda: schedules.warmup(math.nan),
-    ],
-)
-def test_a_bad_schedule_is_refused(make):
-    with pytest.raises(ValueError, match="got"):
-        make()
 
 
 def test_the_rate_goes_by_epoch_and_is_logged_as_used():
@@ -80,40 +64,6 @@ def test_a_keras_schedule_in_the_optimizer():
     for options in ({"schedule": lambda epoch: 0.1}, {"callbacks": [plateau()]}):
         with pytest.raises(ValueError, match="cannot be set"):
             trainer(optimizer=optimizer(), **options)
-
-
-def test_freezing_and_unfreezing_with_one_optimizer():
-    model = two_layers()
-    model.layers[0].trainable = False
-    fit = trainer(model, optimizer=sgd(momentum=0.5))
-    fit.fit_one_epoch(TOY)
-    assert [weight(layer) for layer in model.layers] == approx([1, 0.8])
-    model.layers[0].trainable = True
-    fit.fit_one_epoch(TOY)
-    assert [weight(layer) for layer in model.layers] == approx([1 - 0.128, 0.8 - 0.1 - 0.16])
-
-
-def test_a_late_layers_first_adam_step_has_the_normal_size():
-    model = two_layers()
-    fit = trainer(model, optimizer=keras.optimizers.Adam(1e-4), freeze={model.layers[0]: 1})
-    fit.fit_one_epoch([TOY] * 500)
-    assert weight(model.layers[0]) == 1
-    fit.fit_one_epoch(TOY)
-    assert 1 - weight(model.layers[0]) == approx(1e-4, rel=0.01)
-
-
-def test_freeze_keeps_frozen_batchnorm_frozen_and_the_batch_size_may_change():
-    backbone = net(dropout=0)
-    backbone.layers[1].trainable = False
-    model = keras.Sequential([keras.Input((4,)), backbone, layers.Dense(3, "softmax")])
-    norm, first = backbone.layers[1].get_weights(), backbone.layers[0].get_weights()
-    trainer(model, SPARSE, freeze={backbone.name: 1}).fit(samples(), epochs=1)
-    assert same_bits(backbone.layers[0], first)
-    fit = trainer(model, SPARSE, freeze={backbone.name: 1})  # As when a notebook's cell runs again.
-    fit.fit(samples(), epochs=2, batch_size={0: 20, 1: 10})
-    assert fit.step == 2 + 4
-    assert same_bits(backbone.layers[1], norm)
-    assert not same_bits(backbone.layers[0], first)
 
 
 @pytest.mark.parametrize("jit", [False, "auto"])

@@ -1,10 +1,27 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    assert_close,
+    batch_with_losses,
+    column,
+    keras,
+    layers,
+    net,
+    new_optimizers,
+    samples,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 
 pytestmark = pytest.mark.core
 

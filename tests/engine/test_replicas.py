@@ -9,7 +9,23 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    assert_close,
+    column,
+    in_batches,
+    keras,
+    layers,
+    net,
+    new_optimizers,
+    same_bits,
+    samples,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 
 
 @functools.cache

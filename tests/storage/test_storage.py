@@ -4,6 +4,7 @@ import shutil
 import struct
 import tempfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from pytest import approx
 
 import tftrain
 from tests.fixtures import format_1
-from tests.helpers import *
+from tests.helpers import SPARSE, TOY, assert_close, column, keras_3_only, same_bits, samples, toy, trainer, weight
 from tftrain import CheckpointError, Saving
 from tftrain.storage import saving, state_file
 

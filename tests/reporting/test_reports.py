@@ -1,9 +1,10 @@
-"""Step control, logs, TensorBoard, the viewer and `from_config`."""
+"""The progress lines, the text log, TensorBoard, timings and the viewer."""
 
-import json
 import logging
 import re
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,44 +12,8 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
-from tftrain import Saving, Trainer, schedules
-
-
-def test_val_every_counts_the_runs_steps_and_feeds_the_best_weights():
-    hooks = []
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: hooks.append("epoch"))
-    watch.on_test_end = lambda logs: hooks.append("test")
-    fit = trainer(run_dir="run", callbacks=[watch])
-    history = fit.fit([TOY] * 3, (column(1), column(0.64)), epochs=2, val_every=2)
-    assert hooks == ["test", "test", "epoch", "test", "test", "epoch"]
-    assert history.validations == tftrain.History.read("run").validations
-    assert history.validations["step"] == [2, 4, 6]
-    assert history.validations["val_loss"] == approx([0, (0.64 - 0.8**4) ** 2, (0.64 - 0.8**6) ** 2], abs=1e-7)
-    fit.restore("best")
-    assert weight(fit.model) == approx(0.64)
-
-
-def test_val_every_leaves_the_training_alone():
-    def noisy(epoch):
-        return ((x + np.random.randn(*x.shape), y) for x, y in in_batches(samples(), 8))
-
-    def train(val_every):
-        fit = trainer(net(), SPARSE, metrics=["accuracy"], seed=0)
-        return fit.fit(noisy, noisy, epochs=2, val_every=val_every).history
-
-    assert train(2) == train(None)
-
-
-def test_max_steps_and_max_time_stop_cleanly_and_can_be_continued():
-    endless = tf.data.Dataset.from_tensors(TOY).repeat()
-    fit = trainer(run_dir="run")
-    fit.fit(endless, max_steps=3)
-    fit.restore("last")
-    assert (fit.step, fit.epoch, weight(fit.model)) == (3, 0, approx(0.8**3))
-    fit.fit(endless, max_time=0.3)
-    assert trainer(run_dir="run").step == fit.step > 3
-    assert trainer().fit(iter([TOY] * 2), max_steps=2).epoch == [0]
+from tests.helpers import SPARSE, TOY, keras, layers, net, same_bits, samples, sgd, trainer
+from tftrain import schedules
 
 
 def test_the_text_log(caplog):
@@ -139,53 +104,3 @@ def test_the_viewer_draws_masks_and_the_fullest_slice_of_a_volume(depth):
     shown = [np.array(axes.images[0].get_array()) for axes in viewer.figure.axes]
     assert all(np.array_equal(picture, masks[0, 3] if depth else masks[0]) for picture in shown)
     assert len(shown) == 6
-
-
-SETTINGS = json.loads("""{
-    "loss": "mse", "verbose": 0, "jit": false, "parent_dir": "runs", "name": "first try", "pretrained": "start.h5",
-    "optimizer": {"name": "sgd", "momentum": 0.0, "learning_rate": "1e-3"},
-    "schedule": [{"name": "exponential", "lr": 0.1, "rate": 0.5}, {"name": "piecewise", "values": {"0": 1, "1": 5}}],
-    "saving": {"keep_last": 1}
-}""")
-
-
-def test_from_config_uses_pretrained_weights_only_without_a_state():
-    tftrain.save_weights(toy(2.0), "start.h5")
-    Trainer.from_config(toy(), SETTINGS).fit(TOY, epochs=1)
-    Path("start.h5").unlink()
-    history = Trainer.from_config(toy(), SETTINGS).fit(TOY, epochs=2).history
-    assert history == {"loss": approx([4, 1.6**2]), "learning_rate": approx([0.1, 0.25])}
-    assert len(list(Path("runs/first try").glob("ep*"))) == 1
-
-
-def test_experiments_without_a_name_get_a_timestamp_each():
-    for _ in range(2):
-        Trainer.from_config(toy(), {"loss": "mse", "optimizer": "sgd", "parent_dir": "runs"})
-    assert [bool(re.match(r"\d{4}(_\d\d){5}", path.name)) for path in Path("runs").iterdir()] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"optimiser": "adam"}, "Did you mean 'optimizer'"),
-        ({"optimizer": {"name": "Adm"}}, "Did you mean 'adam'"),
-        ({"optimizer": {"name": "Adam", "params": {"beta1": 0.9}}}, "Did you mean 'beta_1'"),
-        ({"schedule": {"name": "cosine", "lr": 1, "epoch": 3}}, "Did you mean 'epochs'"),
-        ({"saving": {"keep_lats": 1}}, "Did you mean 'keep_last'"),
-        ({"name": "../up"}, "one folder name"),
-    ],
-)
-def test_from_config_refuses_with_the_nearest_key(change, message):
-    with pytest.raises(ValueError, match=message):
-        Trainer.from_config(toy(), {**SETTINGS, **change})
-
-
-def test_evaluation_alone():
-    fit = trainer(net(), SPARSE, metrics=["top1"], run_dir="run", saving=Saving(monitor="val_top1"))
-    history = fit.fit(samples(), samples(30, 1), epochs=3).history
-    best = np.argmax(history["val_top1"])
-    for source in ("run", "run/best_epoch_weights.h5", next(Path("run").glob(f"ep00{best + 1}*"))):
-        alone = Trainer(net(seed=5), SPARSE, metrics=["top1", "top5"], verbose=0)
-        alone.restore(source)
-        expected = {"loss": history["val_loss"][best], "top1": history["val_top1"][best], "top5": 1}
-        assert alone.evaluate(samples(30, 1)) == approx(expected)

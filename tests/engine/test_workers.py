@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -12,7 +15,7 @@ from pytest import approx
 
 import tftrain
 from tests.cluster import experiment
-from tests.helpers import *
+from tests.helpers import environment
 
 pytestmark = [
     pytest.mark.slow,

@@ -1,8 +1,10 @@
 import csv
 import functools
 import json
+import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,27 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import (
+    SPARSE,
+    TOY,
+    At,
+    Shuffled,
+    Stop,
+    batch_with_losses,
+    column,
+    dataset,
+    in_batches,
+    keras,
+    layers,
+    net,
+    python,
+    same_bits,
+    samples,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 from tftrain import CheckpointError, Saving, schedules
 
 stock = keras.callbacks

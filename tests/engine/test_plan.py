@@ -6,7 +6,7 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import *
+from tests.helpers import SPARSE, TOY, assert_close, keras, layers, net, same_bits, samples, toy, trainer, weight
 from tftrain import passes
 from tftrain.engine import plan
 

@@ -1,0 +1,78 @@
+"""The guard against NaN and infinity."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from pytest import approx
+
+import tftrain
+from tests.helpers import TOY, column, in_batches, keras, layers, net, same_bits, samples, toy, trainer, weight
+from tftrain import NonFiniteError, compat, faults
+
+
+def everything(fit):
+    setup = fit._loop.run.setup
+    optimizer = compat.optimizer_variables(fit.optimizer)
+    return [compat.read(v) for v in (*setup.weights(), *optimizer, *setup.random_states(), *setup.metric_variables())]
+
+
+def regression_batches():
+    x, y = samples()
+    good = in_batches((x, np.eye(3, dtype="float32")[y]), 8)
+    bad = good[0][0], good[0][1].copy()
+    bad[1][2, 1] = np.nan
+    return good, bad
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("jit", [False, "auto", "eager"])
+def test_one_nan_target_changes_nothing_and_the_run_can_go_on(jit):
+    good, bad = regression_batches()
+    options = {"metrics": ["mae"], "seed": 0, "jit": jit}
+    fit, expected = trainer(net(), "mse", "adam", run_dir="run", **options), trainer(net(), "mse", "adam", **options)
+    expected.fit(good, max_steps=3)
+    with pytest.raises(NonFiniteError, match=r"Epoch 1, batch 4 \(step 4\).*y\[2, 1\].*on_nan='skip'") as caught:
+        fit.fit([*good[:3], bad, *good[3:]], epochs=1)
+    assert same_bits(everything(fit), everything(expected))
+    assert (caught.value.epoch, caught.value.step) == (1, 4)
+    assert np.isnan(np.load(caught.value.batch_path)["y"][2, 1])
+
+    resumed = trainer(net(), "mse", "adam", run_dir="run", on_nan="skip", **options)
+    history = resumed.fit([*good[:3], bad, *good[3:]], epochs=1).history
+    assert history == {**expected.fit(good, epochs=1).history, "skipped_batches": [1]}
+    assert same_bits(resumed.model, expected.model)
+    assert "Skipped step 4" in Path("run/train.log").read_text()
+
+
+@pytest.mark.parametrize("jit", [False, "auto"])
+def test_a_finite_loss_with_a_nan_gradient(jit):
+    fit = trainer(loss=lambda y, p: tf.sqrt(tf.square(y - p)), jit=jit)
+    with pytest.raises(NonFiniteError, match=r"the gradient of .*kernel"):
+        fit.fit((column(1), column(1)), epochs=1)
+    assert weight(fit.model) == 1
+
+
+def test_a_non_finite_output_is_named():
+    model = keras.Sequential([keras.Input((1,)), toy(), layers.Lambda(lambda x: tf.math.log(-x))])
+    with pytest.raises(NonFiniteError, match="the model's output"):
+        trainer(model).fit(TOY, epochs=1)
+
+
+def test_skipping_ends_after_too_many_in_a_row():
+    bad = column(np.inf), column(0)
+    almost = [bad] * (faults.MAX_SKIPPED_IN_A_ROW - 1)
+    fit = trainer(on_nan="skip")
+    with pytest.raises(NonFiniteError, match="20 batches in a row"):
+        fit.fit([*almost, (column(1), column(0)), *almost, bad, *[(column(1), column(0))] * 9], epochs=1)
+    assert (fit.step, weight(fit.model)) == (39, approx(0.8))
+
+
+def test_a_non_finite_validation_loss_is_reported_and_never_the_best():
+    fit = trainer(run_dir="run", saving=tftrain.Saving(keep_best=1))
+    with pytest.warns(UserWarning, match="val_loss is nan"):
+        fit.fit(TOY, lambda epoch: (column(1), column([np.nan, 0, np.nan][epoch])), epochs=3)
+    fit.restore("best")
+    assert weight(fit.model) == approx(0.64)
+    assert [path.name[:5] for path in Path("run").glob("ep*")] == ["ep002"]

@@ -1,0 +1,73 @@
+"""Ctrl-C and SIGTERM."""
+
+import _thread
+import signal
+import sys
+import threading
+
+import pytest
+
+import tftrain
+from tests.helpers import TOY, At, trainer
+
+
+def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    fit = trainer(run_dir="run", callbacks=[At(9, lambda: signal.raise_signal(signal.SIGINT))], verbose="auto")
+    with pytest.raises(KeyboardInterrupt) as raised:
+        fit.fit([TOY] * 4, epochs=9)
+    assert raised.value.__suppress_context__  # The traceback shows no exception of ours before it.
+    assert fit.history.epoch == tftrain.History.read("run").epoch == [0, 1]
+    assert trainer(run_dir="run").step == 9
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before
+    output = capsys.readouterr().out
+    assert "Epoch 3/9:" in output
+    assert "lr 0.1" in output
+    assert not sys.modules["tqdm"].tqdm._instances
+
+
+def test_ctrl_c_takes_effect_while_the_loader_hangs():
+    release = threading.Event()
+
+    def hanging():
+        yield TOY
+        threading.Timer(3, _thread.interrupt_main).start()
+        release.wait(100)
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer(run_dir="run").fit(hanging(), epochs=1)
+    release.set()
+    assert trainer(run_dir="run").step == 1
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    def twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the second one was deferred")
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer(run_dir="run", callbacks=[At(3, twice)]).fit([TOY] * 2, epochs=9)
+    assert trainer(run_dir="run").step == 2
+
+
+def test_sigterm_saves_and_then_reaches_the_earlier_handler():
+    seen = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: seen.append(trainer(run_dir="run").step))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            trainer(run_dir="run", callbacks=[At(3, lambda: signal.raise_signal(signal.SIGTERM))]).fit(
+                [TOY] * 9, epochs=1
+            )
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert seen == [3]
+
+
+def test_it_works_off_the_main_thread():
+    fit = trainer(run_dir="run")
+    thread = threading.Thread(target=lambda: fit.fit(TOY, epochs=2))
+    thread.start()
+    thread.join()
+    assert trainer(run_dir="run").epoch == 2
