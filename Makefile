@@ -1,4 +1,4 @@
-PYTHON ?= python3
+export PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -30,8 +30,8 @@ benchmark: $(VENV)/has-demo
 	$(BIN)/python -m benchmarks.replicas
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	.ci/uv venv --quiet --seed --python $(PYTHON) $(VENV)
 
 $(VENV)/has-%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	.ci/uv pip install --quiet --python $(BIN)/python --editable ".[$*]"
 	touch $@
