@@ -1,20 +1,33 @@
-import os
-
-# Before TensorFlow is imported.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="1", DVC_NO_ANALYTICS="1")
+import gc
+import signal
 
 import pytest
-import tensorflow as tf
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
 
-# Devices for the tests of replicas. All other tests use the first.
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
-)
+
+def pytest_sessionstart(session):
+    if session.config.pluginmanager.has_plugin("dsession"):
+        return  # xdist's controller runs no test, and its workers would wait for it to import TensorFlow.
+    import tensorflow as tf
+
+    # Devices for the tests of replicas. All other tests use the first.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+    )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What was imported stays to the end, so no collection needs to scan it.
+
+
+def pytest_runtest_setup(item):
+    import tensorflow as tf
+
+    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
+        pytest.skip("no GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +35,9 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
-        pytest.skip("no GPU")
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored, and child processes would inherit that."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
