@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import sys
@@ -81,17 +82,23 @@ def stop():
     raise Stop
 
 
+@functools.cache
+def straight_phases():
+    model, history, _ = two_phases("straight")
+    return model.get_weights(), list(history.losses), list(history.val_loss)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("where", [2, 4, "between", 7, 11])
 def test_the_two_phase_script_resumes_exactly(where):
-    expected_model, expected, _ = two_phases("straight")
+    weights, losses, val_losses = straight_phases()
     with pytest.raises(Stop):
         two_phases("logs", **({"between": stop} if where == "between" else {"callbacks": [At(where)]}))
     model, history, _ = two_phases("logs")
-    assert same_bits(model, expected_model)
-    assert (history.losses, history.val_loss) == (expected.losses, expected.val_loss)
+    assert same_bits(model, weights)
+    assert (history.losses, history.val_loss) == (losses, val_losses)
     (written,) = Path("logs").glob("loss_*/epoch_loss.txt")
-    assert list(map(float, written.read_text().split())) == expected.losses
+    assert list(map(float, written.read_text().split())) == losses
 
 
 def test_the_second_phase_starts_from_the_first_ones_best_weights_also_after_a_stop():
@@ -187,7 +194,7 @@ def test_save_period_and_an_object_with_only_on_epoch_end():
 
     history = Plain()
     toy_epochs(toy(), range(5), 5, history=history, save_period=2)
-    assert len(history) == 5
+    assert history == approx(0.64 ** np.arange(5))
     assert sorted(path.name[:5] for path in Path("logs").glob("ep*")) == ["ep002", "ep004", "ep005"]
 
 

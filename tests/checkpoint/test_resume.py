@@ -86,6 +86,12 @@ def experiment(folder, source="arrays", extra=(), call=None, **options):
     return fit
 
 
+@functools.cache
+def straight_run(source, **options):
+    """Never stopped. Several tests compare with it, and none may change it."""
+    return experiment(None, source, **options)
+
+
 def assert_same_run(first, second):
     assert same_bits(first.model, second.model)
     assert vars(first.history) == vars(second.history)
@@ -97,7 +103,7 @@ def test_a_run_stopped_twice_ends_with_the_same_bits(source, recwarn):
         with pytest.raises(Stop):
             experiment("run", source, [At(steps)])
     resumed = experiment("run", source)
-    assert_same_run(resumed, experiment(None, source))
+    assert_same_run(resumed, straight_run(source))
     assert resumed.history.epoch == tftrain.History.read("run").epoch == [0, 1, 2, 3]
     assert not [warning for warning in recwarn if "exact" in str(warning.message)]
 
@@ -136,7 +142,7 @@ def test_an_exception_in_any_hook(hook):
     setattr(callback, hook, raise_once)
     with pytest.raises(Stop):
         experiment("run", extra=[callback], accumulate=2)
-    assert_same_run(experiment("run", accumulate=2), experiment(None, accumulate=2))
+    assert_same_run(experiment("run", accumulate=2), straight_run("arrays", accumulate=2))
 
 
 @pytest.mark.slow
@@ -206,7 +212,7 @@ def test_a_finished_run_trains_nothing_says_so_and_has_its_final_weights(capsys)
 @pytest.mark.core
 def test_extending_equals_never_having_stopped():
     assert experiment("run", call={"epochs": 2}).epoch == 2
-    assert_same_run(experiment("run"), experiment(None))
+    assert_same_run(experiment("run"), straight_run("arrays"))
 
 
 def test_changed_settings_are_reported_with_the_value_that_applies(capsys):

@@ -1,3 +1,4 @@
+import functools
 import re
 import time
 
@@ -109,17 +110,24 @@ def test_a_planted_fault_is_found(kind, words, make):
     assert any(found.kind == kind and found.remedy and re.search(words, str(found)) for found in report), report
 
 
+def train_in_two_parts(between):
+    fit = trainer(net(), SPARSE, "adam", metrics=["accuracy"], seed=0, freeze={"first": 1})
+    between(fit)
+    assert not compat.optimizer_is_built(fit.optimizer)
+    fit.fit(samples(), max_steps=7, batch_size=8)
+    between(fit)
+    return fit.model, fit.fit(samples(), epochs=3, batch_size=8).history
+
+
+@functools.cache
+def undisturbed_run():
+    return train_in_two_parts(lambda fit: None)
+
+
 @pytest.mark.parametrize("diagnose", [check, find_lr])
 def test_a_diagnostic_leaves_the_run_as_it_was(diagnose):
-    def train(between):
-        fit = trainer(net(), SPARSE, "adam", metrics=["accuracy"], seed=0, freeze={"first": 1})
-        between(fit)
-        assert not compat.optimizer_is_built(fit.optimizer)
-        fit.fit(samples(), max_steps=7, batch_size=8)
-        between(fit)
-        return fit.model, fit.fit(samples(), epochs=3, batch_size=8).history
-
-    (model, history), (plain, expected) = train(lambda fit: diagnose(fit, samples())), train(lambda fit: None)
+    model, history = train_in_two_parts(lambda fit: diagnose(fit, samples()))
+    plain, expected = undisturbed_run()
     assert same_bits(model, plain)
     assert history == expected
 

@@ -27,6 +27,7 @@ def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
     assert not sys.modules["tqdm"].tqdm._instances
 
 
+@pytest.mark.once
 def test_ctrl_c_takes_effect_while_the_loader_hangs():
     release = threading.Event()
 

@@ -1,8 +1,11 @@
 """The progress display."""
 
+import pytest
+
 from tests.helpers import TOY, trainer
 
 
+@pytest.mark.once
 def test_output_to_a_pipe_is_plain_lines(capsys):
     trainer(verbose="auto").fit([TOY] * 200, TOY, epochs=2)
     output = capsys.readouterr().out

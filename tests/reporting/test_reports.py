@@ -54,6 +54,7 @@ def test_tensorboard_shows_one_unbroken_curve_after_a_resume():
     assert any(node.op == "MatMul" for node in train.Graph().node)
 
 
+@pytest.mark.once
 def test_without_tensorboard_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ImportError, match='"tensorboard" extra'):
@@ -65,6 +66,7 @@ def test_the_profiler_traces_a_range_of_steps():
     assert len(list(Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb"))) == 1
 
 
+@pytest.mark.once
 def test_a_slow_loader_is_named_once_with_a_remedy(capsys):
     fit = trainer(verbose=2)
     fit.fit(lambda epoch: (time.sleep(0.3) or TOY for _ in range(5)), epochs=3)

@@ -13,6 +13,7 @@ from tftrain import CheckpointError
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
+@pytest.mark.once
 def test_a_missing_folder_is_made_and_an_unwritable_one_fails_before_step_1():
     trainer(run_dir="a/b/c").fit(TOY, epochs=1)
     fit = trainer(run_dir="a/b/c/history.csv/run")
@@ -43,6 +44,7 @@ def test_a_write_that_fails_surfaces_and_harms_no_earlier_file(limit):
     assert run(3).epoch == [0, 1, 2]
 
 
+@pytest.mark.once
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock():
     script = "from pathlib import Path; from tftrain.storage.folder import RunFolder; import sys\n"
     script += "folder = RunFolder(Path('run')); folder.acquire(); print(flush=True); sys.stdin.read()"
@@ -58,6 +60,7 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock():
     assert not Path("run/.tftrain-tmp-left").exists()
 
 
+@pytest.mark.once
 def test_a_new_run_of_the_same_process_takes_the_folder_over():
     first = trainer(run_dir="run")
     first.fit_one_epoch(TOY)

@@ -21,6 +21,7 @@ from tftrain.storage import saving, state_file
 counts = st.none() | st.integers(1, 4)
 
 
+@pytest.mark.once
 @given(st.lists(st.sampled_from([0.0, 1, 2, 3, 4, math.nan]), min_size=1, max_size=15), counts, counts, counts)
 def test_pruning_as_the_run_goes_keeps_the_union_of_the_rules(losses, last, best, every):
     options, kept = Saving(keep_last=last, keep_best=best, keep_every=every), set()
@@ -36,6 +37,7 @@ def test_pruning_as_the_run_goes_keeps_the_union_of_the_rules(losses, last, best
         assert (epoch in kept) == (any(wanted) or not (last or best or every))
 
 
+@pytest.mark.once
 def test_retention_deletes_only_what_the_run_wrote():
     Path("run").mkdir()
     Path("run/ep001-loss9.999.h5").write_text("the user's")
@@ -47,6 +49,7 @@ def test_retention_deletes_only_what_the_run_wrote():
     assert len(list(Path("run/state").glob("*.state"))) == 2
 
 
+@pytest.mark.once
 @given(st.data())
 def test_any_damage_to_a_state_file_is_noticed(data):
     state = {"weights": [np.arange(6.0).reshape(2, 3), np.zeros(())], "rest": {1: ("é", None, math.inf)}}
@@ -72,6 +75,7 @@ def crafted(version=1, arrays=()):
     return Path("a.state")
 
 
+@pytest.mark.once
 def test_a_header_cannot_make_the_reader_allocate_or_unpickle():
     assert state_file.read(crafted()) == {}
     for array in (["<f8", [10**12]], ["O", [1]]):
@@ -82,6 +86,7 @@ def test_a_header_cannot_make_the_reader_allocate_or_unpickle():
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+@pytest.mark.once
 def test_a_damaged_newest_state_falls_back_and_a_folder_can_move(damage):
     trainer(run_dir="run").fit(TOY, epochs=3)
     shutil.move("run", "moved")
@@ -93,6 +98,7 @@ def test_a_damaged_newest_state_falls_back_and_a_folder_can_move(damage):
 
 
 @pytest.mark.parametrize("whole_folder", [False, True])
+@pytest.mark.once
 def test_it_never_silently_starts_from_scratch(whole_folder):
     trainer(run_dir="run").fit(TOY, epochs=3)
     for path in Path("run/state").glob("*.state"):
