@@ -37,10 +37,14 @@ def given():
 def test_a_sample_runs(code, stands_alone):
     Path("sample.py").write_text(code)  # AutoGraph reads the source.
     names = {} if stands_alone else given()
-    before = {name: names[name].get_weights() for name in ("model", "net") if name in names}
+    before = {name: (names[name], names[name].get_weights()) for name in ("model", "net") if name in names}
     exec(compile(code, "sample.py", "exec"), names)
-    if "fit_one_epoch(net" in code:
-        assert not same_bits(names["net"], before["net"])
+    for name, (model, weights) in before.items():
+        if names[name] is model and re.search(rf"\(\s*{name},", code) and re.search(r"\bfit(_one_epoch)?\(", code):
+            assert not same_bits(model, weights)
+    if stands_alone and "history" in names:
+        losses = names["history"].history["val_loss"]
+        assert losses[-1] < losses[0] / 2
     assert all(np.isfinite(value).all() for value in names["model"].get_weights())
 
 

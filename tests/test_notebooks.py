@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, environment
+from tftrain import History
 
 pytestmark = pytest.mark.once
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -24,11 +25,22 @@ def kinds(cell):
     ]
 
 
+# The run that a notebook leaves, and the least that it has to reach.
+GOALS = {
+    "1_quickstart": ("logs", "val_accuracy", 0.85),
+    "2_fine_tuning": ("runs/fine_tuning", "val_accuracy", 0.85),
+    "4_segmentation": ("runs/segmentation", "val_iou", 0.7),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_the_notebooks_run(path):
     last = execute(nbformat.read(path, 4))[-1].outputs[-1].data
     assert "image/png" in last or last["text/plain"] == "True"
+    if path.stem in GOALS:
+        folder, name, least = GOALS[path.stem]
+        assert max(History.read(folder).history[name]) >= least
 
 
 SET_UP = """

@@ -4,16 +4,20 @@ import itertools
 from pathlib import Path
 
 import pytest
+from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, At, trainer
+from tests.helpers import TOY, At, trainer, weight
 from tftrain.storage import state_file
 
 
 def test_state_is_saved_when_the_data_raises():
     with pytest.raises(ZeroDivisionError):
         trainer(run_dir="run").fit((TOY for n in itertools.count() if 1 / (3 - n)), epochs=1)
-    assert trainer(run_dir="run").step == 3
+    saved = trainer(run_dir="run")
+    assert saved.step == 3
+    saved.fit([TOY] * 4, epochs=1)
+    assert weight(saved.model) == approx(0.8**4)
 
 
 @pytest.mark.parametrize("saving", [{"every_steps": 2}, {"every_seconds": 1e-9}])

@@ -72,9 +72,16 @@ def test_unknown_shapes_come_from_the_batches(how):
     data = as_dataset(lambda: itertools.repeat(batch))
     if how == "numpy_function":
         data = tf.data.Dataset.range(3).map(lambda i: tuple(tf.numpy_function(lambda _: batch, [i], [tf.float32] * 2)))
-    model = keras.Sequential([layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(1)])
-    losses = trainer(model, optimizer=sgd(0.0001)).fit(data, epochs=2, steps=3).history["loss"]
-    assert losses[1] < losses[0]
+    options = {"use_bias": False, "kernel_initializer": "ones"}
+    model = keras.Sequential([layers.Conv2D(2, 3, **options), layers.Flatten(), layers.Dense(1, **options)])
+    losses = trainer(model, optimizer=sgd(1e-6)).fit(data, epochs=2, steps=3).history["loss"]
+    # All 18 weights of the convolution stay equal, and so do the 32 of the dense layer.
+    first, second, expected = 1.0, 1.0, []
+    for _ in range(6):
+        error = 288 * first * second - 1
+        expected.append(error**2)
+        first, second = first - 2e-6 * error * 16 * second, second - 2e-6 * error * 9 * first
+    assert losses == approx([np.mean(expected[:3]), np.mean(expected[3:])], rel=1e-4)
 
 
 def test_a_generator_goes_on_where_it_was():

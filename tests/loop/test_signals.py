@@ -4,11 +4,13 @@ import _thread
 import signal
 import sys
 import threading
+import time
 
 import pytest
+from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, At, trainer
+from tests.helpers import TOY, At, trainer, weight
 
 
 def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
@@ -29,16 +31,27 @@ def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
 
 @pytest.mark.once
 def test_ctrl_c_takes_effect_while_the_loader_hangs():
-    release = threading.Event()
+    release, woke = threading.Event(), threading.Event()
+    fit = trainer(run_dir="run")
+
+    def interrupt_after_the_first_step():
+        while weight(fit.model) == 1 and not release.is_set():
+            time.sleep(0.05)
+        if not release.wait(0.5):  # By then the loop waits for the next batch.
+            _thread.interrupt_main()
 
     def hanging():
         yield TOY
-        threading.Timer(3, _thread.interrupt_main).start()
+        threading.Thread(target=interrupt_after_the_first_step).start()
         release.wait(100)
+        woke.set()
 
-    with pytest.raises(KeyboardInterrupt):
-        trainer(run_dir="run").fit(hanging(), epochs=1)
-    release.set()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit.fit(hanging(), epochs=1)
+        assert not woke.is_set()
+    finally:
+        release.set()
     assert trainer(run_dir="run").step == 1
 
 
@@ -51,6 +64,14 @@ def test_a_second_ctrl_c_stops_at_once():
     with pytest.raises(KeyboardInterrupt):
         trainer(run_dir="run", callbacks=[At(3, twice)]).fit([TOY] * 2, epochs=9)
     assert trainer(run_dir="run").step == 2
+
+
+def test_an_ignored_ctrl_c_stays_ignored():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    fit = trainer(callbacks=[At(1, lambda: signal.raise_signal(signal.SIGINT))])
+    fit.fit([TOY] * 3, epochs=1)
+    assert weight(fit.model) == approx(0.8**3)
+    assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN
 
 
 def test_sigterm_saves_and_then_reaches_the_earlier_handler():
@@ -72,3 +93,4 @@ def test_it_works_off_the_main_thread():
     thread.start()
     thread.join()
     assert trainer(run_dir="run").epoch == 2
+    assert weight(fit.model) == approx(0.64)

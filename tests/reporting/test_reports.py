@@ -12,7 +12,7 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import SPARSE, TOY, keras, layers, net, same_bits, samples, sgd, trainer
+from tests.helpers import SPARSE, TOY, keras, layers, net, same_bits, samples, sgd, trainer, weight
 from tftrain import schedules
 
 
@@ -62,8 +62,11 @@ def test_without_tensorboard_the_error_names_the_extra(monkeypatch):
 
 
 def test_the_profiler_traces_a_range_of_steps():
-    trainer(run_dir="run", profile=(3, 4)).fit([TOY] * 6, epochs=1)
-    assert len(list(Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb"))) == 1
+    fit = trainer(run_dir="run", profile=(3, 4))
+    fit.fit([TOY] * 6, epochs=1)
+    (trace,) = Path("run/tensorboard/plugins/profile").glob("*/*.xplane.pb")
+    assert b"MatMul" in trace.read_bytes()
+    assert weight(fit.model) == approx(0.8**6)
 
 
 @pytest.mark.once

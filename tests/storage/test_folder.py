@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import TOY, environment, keras, layers, trainer, weight
-from tftrain import CheckpointError
+from tftrain import CheckpointError, History
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -16,6 +16,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 @pytest.mark.once
 def test_a_missing_folder_is_made_and_an_unwritable_one_fails_before_step_1():
     trainer(run_dir="a/b/c").fit(TOY, epochs=1)
+    assert History.read("a/b/c").history["loss"] == [1]
     fit = trainer(run_dir="a/b/c/history.csv/run")
     with pytest.raises(CheckpointError, match="Cannot write to the folder"):
         fit.fit(TOY, epochs=1)
