@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
-import types
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +21,6 @@ _DEFAULTS = {
     for name, parameter in inspect.signature(Trainer).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "run_dir"
 }
-_TRACED = ("metrics", "weighted_metrics", "loss_weights", "regularize", "accumulate", "jit")
 
 
 class _Holder:
@@ -34,7 +30,6 @@ class _Holder:
         self.trainer: Trainer | None = None
         self.folder: Path | None = None
         self.optimizer: Any = None
-        self.traced: Any = None
         self.epochs: int | None = None
         self.resumed: tuple[Path, snapshot.State] | None = None
         self.has_weights = False
@@ -153,58 +148,15 @@ def _trainer(
     new_optimizer = optimizer is not holder.optimizer and not (
         isinstance(optimizer, str) and optimizer == holder.optimizer
     )
-    traced = _fingerprint([loss, *(options[name] for name in _TRACED)])
     if trainer is None:
         trainer = Trainer(net, loss, optimizer, **options)
     else:
         checked, run = Options(**options), trainer._loop.run
         if epochs != holder.epochs and epoch >= run.progress.epoch and not run.progress.begun:
             trainer.close()  # The script left the last phase before its end.
-        setup = run.setup
-        if new_optimizer or traced != holder.traced:
-            setup = trainer._set_up(loss, optimizer if new_optimizer else trainer.optimizer, checked)
-        run.configure(setup, checked)
-        trainer._loop.reporter.configure(checked.verbose if setup.replicas.is_chief else 0, checked.log_every)
+        run.setup.configure(checked.objective(loss, optimizer))
+        run.configure(checked)
+        trainer._loop.reporter.configure(checked.verbose if run.setup.replicas.is_chief else 0, checked.log_every)
         trainer._record_settings(with_optimizer=new_optimizer)
-    holder.trainer, holder.optimizer, holder.traced, holder.epochs = trainer, optimizer, traced, epochs
+    holder.trainer, holder.optimizer, holder.epochs = trainer, optimizer, epochs
     return trainer, new_optimizer
-
-
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
-
-
-def _fingerprint(value: Any, depth: int = 6) -> Any:
-    """Equal for two arguments that trace alike, such as a lambda or a loss object made anew for each call."""
-
-    def of(*parts: Any) -> list[Any]:
-        return [_fingerprint(part, depth - 1) for part in parts]
-
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if depth and isinstance(value, (list, tuple)):
-        return of(*value)
-    if depth and isinstance(value, Mapping):
-        return list(value), of(*value.values())
-    if depth and isinstance(value, functools.partial):
-        return of(value.func, value.args, value.keywords)
-    if isinstance(value, types.MethodType):
-        return value.__func__, _Identity(value.__self__)
-    if depth and isinstance(value, types.FunctionType):
-        # Numbers that it reads from around it are baked into a trace. Objects count by identity.
-        around = inspect.getclosurevars(value)
-        seen = [*around.nonlocals.values(), *around.globals.values()]
-        baked = [
-            of(item) if isinstance(item, (int, float, str, types.FunctionType)) else _Identity(item) for item in seen
-        ]
-        return value.__code__, of(value.__defaults__, value.__kwdefaults__), baked
-    if isinstance(value, (keras.losses.Loss, keras.metrics.Metric)) and type(value).__module__.startswith(
-        ("keras.", "tf_keras.")
-    ):
-        config = {key: item for key, item in value.get_config().items() if key != "name"}
-        return type(value), of(config, value.name.rstrip("0123456789").rstrip("_"))
-    return _Identity(value)

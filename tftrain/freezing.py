@@ -10,6 +10,13 @@ from tftrain import arguments, compat
 _FLAGS = "_tftrain_trainable_when_unfrozen"
 
 
+class _Note:
+    """How a layer is to be when it is unfrozen. Keras would track a tuple's weights as the layer's own."""
+
+    def __init__(self, trainable: bool, weights: list[Any]) -> None:
+        self.trainable, self.weights = trainable, weights
+
+
 def checked(model: Any, freeze: Any) -> list[tuple[Any, int]]:
     """Each layer to freeze, inner ones included, with the epoch from which it trains."""
     if not isinstance(freeze, Mapping):
@@ -30,13 +37,16 @@ def checked(model: Any, freeze: Any) -> list[tuple[Any, int]]:
                 # A part that the user froze within a trainable layer, such as BatchNorm, stays frozen. The
                 # note outlives this trainer, because a later one may find the whole layer frozen by us.
                 if layer.trainable or _FLAGS not in vars(part):
-                    vars(part)[_FLAGS] = part.trainable or not layer.trainable
+                    vars(part)[_FLAGS] = _Note(part.trainable or not layer.trainable, compat.weights_to_unfreeze(part))
                 until[id(part)] = part, max(epoch, until.get(id(part), (part, 0))[1])
     return list(until.values())
 
 
 def apply(frozen: list[tuple[Any, int]], epoch: int) -> None:
     for layer, until in frozen:
-        trainable = epoch >= until and vars(layer)[_FLAGS]
-        if layer.trainable != trainable:
-            compat.set_trainable_alone(layer, trainable)
+        set_trainable(layer, epoch >= until and vars(layer)[_FLAGS].trainable)
+
+
+def set_trainable(layer: Any, trainable: bool) -> None:
+    if layer.trainable != trainable:
+        compat.set_trainable_alone(layer, trainable, vars(layer)[_FLAGS].weights)

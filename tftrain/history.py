@@ -11,28 +11,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tftrain import arguments, plots
+from tftrain import arguments, directions, plots
 from tftrain.errors import CheckpointError
 
 HISTORY_FILE = "history.csv"
 VALIDATIONS_FILE = "validations.csv"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-_RISING = ("acc", "auc", "precision", "recall", "iou", "dice", "f1", "fbeta", "r2", "psnr", "ssim")
-_FALLING = ("loss", "error", "entropy", "hinge", "divergence", "poisson", "cosh", "perplexity")
-_SHORT_NAMES = {"map": "max", "mae": "min", "mse": "min", "rmse": "min", "mape": "min", "msle": "min"}
 
 Columns = dict[str, list[float]]
-
-
-def guess_mode(name: str) -> str | None:
-    """Whether a logged value is best at its "min" or its "max", as far as its name tells."""
-    name = name.lower()
-    if any(word in name for word in _FALLING):
-        return "min"
-    if any(word in name for word in _RISING):
-        return "max"
-    return _SHORT_NAMES.get(name.rpartition("_")[2])
 
 
 class History:
@@ -50,11 +37,13 @@ class History:
 
     @classmethod
     def read(cls, run_dir: str | os.PathLike[str]) -> History:
-        """The history of a run folder, or of one `history.csv`. The run may be going on."""
+        """The history of a run folder, or of one CSV file, such as a `CSVLogger`'s. The run may be going on."""
         path = arguments.path("run_dir", run_dir)
         history = cls()
         history.history = _read_csv(path / HISTORY_FILE if path.is_dir() else path, "epoch")
-        history.epoch = [int(epoch) - 1 for epoch in history.history.pop("epoch")]
+        epochs = history.history.pop("epoch")
+        # A `CSVLogger` and pandas count from 0, and history.csv from 1.
+        history.epoch = [int(epoch) - (0 not in epochs) for epoch in epochs]
         if (path / VALIDATIONS_FILE).is_file():
             history.validations = _read_csv(path / VALIDATIONS_FILE, "step")
         return history
@@ -79,7 +68,7 @@ class History:
         if not self.epoch:
             return None
         arguments.known_keys("value", [name], self.history)
-        sign = -1 if arguments.choice("mode", mode or guess_mode(name), ("min", "max")) == "max" else 1
+        sign = -1 if arguments.choice("mode", mode or directions.guess(name), ("min", "max")) == "max" else 1
         values = zip(self.history[name], self.epoch, strict=True)
         return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
 
@@ -167,6 +156,8 @@ def _read_csv(path: Path, counter: str) -> Columns:
         for separator in ",;\t":
             header = next(_rows(text, separator, strict=False), [])  # Quotes look broken under a wrong separator.
             names = [counter if name.strip().lower() == counter else name.strip() for name in header]
+            if counter not in names and len(names) > 1 and not names[0]:
+                names[0] = counter  # The index of a DataFrame.
             if counter in names:
                 break
         else:
@@ -194,6 +185,6 @@ def _rows(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
 
 def _number(cell: str, row: int, name: str) -> float:
     try:
-        return float(cell.strip() or "nan")
+        return math.nan if cell.strip() in ("", "NA") else float(cell)
     except ValueError:
         raise ValueError(f"row {row} has {cell[:40]!r} under {name!r}, which is no number") from None

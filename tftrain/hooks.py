@@ -72,8 +72,8 @@ class Hooks:
         for callback, method in self._listeners[hook]:
             defers = hook == "on_epoch_end" and isinstance(callback, stock.EarlyStopping)
             try:
-                if defers:
-                    with compat.early_restore_deferred(self._model, self._deferred_weights):
+                if defers:  # Older Keras 2 restores the best weights here, before this epoch's are saved.
+                    with compat.patched(self._model, set_weights=self._deferred_weights.append):
                         method(*args)
                 else:
                     method(*args)

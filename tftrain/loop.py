@@ -43,6 +43,7 @@ class Loop:
         self._time_limit = math.inf
         self._deadline = math.inf  # The time limit, once a step has run: a call always gets somewhere.
         self._compiled_optimizer: Any = None
+        self._lent_optimizer: Any = None
 
     @contextlib.contextmanager
     def call(self, request: Request) -> Iterator[None]:
@@ -51,9 +52,10 @@ class Loop:
         self._time_limit = time.monotonic() + (request.max_time or math.inf)
         self.supply.check(request)
         self.supply.build_model(request, "train")
+        self.run.setup.follow_model()
         with self.signals.deferred(), self._tidily():
             if not self.opener.open(request):
-                self.supply.drop_feed()
+                self.supply.reset()
                 self.in_phase = False
             if not self.in_phase:
                 self.calls.check_again()
@@ -97,6 +99,7 @@ class Loop:
     def skip_to(self, epoch: int) -> None:
         """The classic loop may leave epochs out, as after an early stop of its first phase."""
         self.supply.drop_feed()
+        self.supply.finish_epoch()
         self.run.runners["train"].end_group()
         self.run.pending.pop("metrics", None)
         self.run.progress.finish_epoch()
@@ -110,6 +113,9 @@ class Loop:
 
     def evaluate(self, request: Request) -> dict[str, float]:
         self.supply.build_model(request, "data")
+        self.run.setup.follow_model()
+        if not self.in_phase:
+            self.run.setup.warn_of_bypassed_methods()
         source = self.supply.open(request, "data")
         with self.signals.deferred(), contextlib.ExitStack() as on_exit:
             on_exit.callback(self.reporter.display.close)
@@ -135,6 +141,8 @@ class Loop:
         """Train to the end of the epoch. False if a limit came first."""
         run, request, progress = self.run, self.request, self.run.progress
         freezing.apply(run.frozen, progress.epoch)
+        run.setup.follow_model()
+        run.check_rate_writers()
         source = self.supply.unfinished_source(request) or self.supply.open(request, "train")
         self._begin_phase(source.length())
         self.reporter.begin_epoch(progress.epoch, request.epochs)
@@ -152,12 +160,14 @@ class Loop:
         states = run.pending.pop("callbacks", None)
         if not self.in_phase:
             weights.warn_of_untracked(model)
+            run.setup.warn_of_bypassed_methods()
             run.put_back_trained_weights()
             if states is None and run.progress.step:
                 states = run.hooks.get_states()
+        if not self.in_phase or vars(model).get("optimizer") is not self._lent_optimizer:
             self._compiled_optimizer = vars(model).get("optimizer")
         if "" in run.setup.updaters:
-            vars(model)["optimizer"] = run.setup.updaters[""].given
+            vars(model)["optimizer"] = self._lent_optimizer = run.setup.updaters[""].given
         vars(model).update(history=run.history, stop_training=run.progress.stopped)
         if len(run.hooks.begun) != len(run.hooks.callbacks) or states is not None or not self.in_phase:
             run.settle_modes()
@@ -180,13 +190,13 @@ class Loop:
         may_replace = run.replaces_weights_at_end() or run.hooks.listens("on_train_end")
         trained = run.read_weights() if may_replace else []
         self.run.consistent = False
-        run.put_averages()
-        with self.reporter.timings("callbacks"):
+        run.finalize_weights()
+        with self.reporter.timings("callbacks"), run.lending_metrics():
             run.hooks.end(run.last_logs())
         if may_replace and not same_arrays(trained, final := run.read_weights()):
             run.replaced = trained, final
         self.run.consistent, self.in_phase, progress.ended = True, False, True
-        if self._compiled_optimizer is not None:
+        if self._compiled_optimizer is not None and vars(run.setup.model)["optimizer"] is self._lent_optimizer:
             vars(run.setup.model)["optimizer"] = self._compiled_optimizer
         if self.keeper.has_unsaved_steps() or run.replaced:
             self._save_state()
@@ -201,15 +211,17 @@ class Loop:
         if not progress.begun:
             progress.order = self.request.batch_size_at(progress.epoch), self.request.shuffle
             run.rate.begin_epoch(progress.epoch)
-            run.reset_metrics()
+            run.setup.reset_metrics()
+            run.means = progress.means
         self.stepper.emit("on_epoch_begin", progress.epoch, {})
         if resumed:  # The hook has had its effect on this epoch before.
             run.rate.set_state(resumed[0])
             run.hooks.set_states(resumed[1])
         progress.begun = True
         run.hooks.raise_failure()
+        run.setup.follow_model()
         run.runners["train"].refresh()
-        run.trainable = run.setup.trainable()
+        run.note_trainable()
 
     def _train(self, feed: Feed) -> bool:
         run, request, progress = self.run, self.request, self.run.progress
@@ -275,6 +287,7 @@ class Loop:
             self.supply.drop_feed()
             self.run.consistent = False
             self.supply.note_passes("train", feed.source)
+            self.supply.finish_epoch(feed.source)
             run.rate.write(progress.next_rate)
             logs = self._call_epoch_end(logs)
             progress.next_rate, progress.stopped = None, bool(run.setup.model.stop_training)

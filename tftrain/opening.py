@@ -157,7 +157,7 @@ class Opener:
         settings["seed"] = saved["seed"]
         return changes
 
-    def _apply_changes(self, changes: list[tuple[str, Any, Any]], given_rate: float | None) -> None:
+    def _apply_changes(self, changes: list[tuple[str, Any, Any]], given_rate: list[float | None]) -> None:
         run = self._run
         for name, saved, now in changes:
             applies = "the new value applies"

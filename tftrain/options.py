@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, hooks
+from tftrain import arguments, compat, hooks
 from tftrain.compat import keras
+from tftrain.engine.learner import Objective
 from tftrain.reporting import tensorboard
 from tftrain.schedules import Schedule
 from tftrain.storage.saving import Saving
@@ -41,6 +42,7 @@ class Options:
     log_every: int
     tensorboard: bool
     profile: tuple[int, int] | None
+    read_ahead: bool
 
     def __post_init__(self) -> None:
         self.callbacks = hooks.checked(self.callbacks)
@@ -50,6 +52,7 @@ class Options:
         self.log_every = arguments.count("log_every", self.log_every)
         self.regularize = arguments.choice("regularize", self.regularize, (True, False))
         self.tensorboard = arguments.choice("tensorboard", self.tensorboard, (True, False))
+        self.read_ahead = arguments.choice("read_ahead", self.read_ahead, (True, False))
         self.on_nan = arguments.choice("on_nan", self.on_nan, ("raise", "skip"))
         self.jit = arguments.choice("jit", self.jit, ("auto", True, False, "eager"))
         self.verbose = arguments.choice("verbose", self.verbose, ("auto", 0, 1, 2))
@@ -59,6 +62,9 @@ class Options:
             raise TypeError(f"unpack must be a function of a batch; got {arguments.describe(self.unpack)}.")
         self._check_schedule()
         self._check_tensorboard()
+
+    def objective(self, loss: Any, optimizer: Any) -> Objective:
+        return Objective(loss, optimizer, *(getattr(self, name) for name in Objective._fields[2:]))
 
     def _check_schedule(self) -> None:
         if self.schedule is None:
@@ -157,7 +163,12 @@ def as_setting(value: Any) -> Any:
 
 def optimizer_setting(optimizer: Any) -> dict[str, Any]:
     """Without the name, which Keras numbers within a process."""
-    config = {key: value for key, value in optimizer.get_config().items() if key != "name"}
+    if compat.is_multi(optimizer):
+        return {"class": type(optimizer).__name__}
+    try:
+        config = {key: value for key, value in optimizer.get_config().items() if key != "name"}
+    except NotImplementedError:  # A user's schedule without `get_config`.
+        config = {}
     return {"class": type(optimizer).__name__, **as_setting(config)}
 
 

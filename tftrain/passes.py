@@ -10,7 +10,7 @@ import numpy as np
 
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
-from tftrain.engine.runner import Call
+from tftrain.engine.runner import Dispatch
 from tftrain.engine.stash import Stash
 from tftrain.errors import DataError
 from tftrain.progress import Means
@@ -50,11 +50,11 @@ class Stepper:
             self._compiles = self._run.runners[role].prepare(chunk, opens_pass=position == 0)
         return 1 if self._compiles else min(self._steps_a_call[role], chunk.stop - chunk.start)
 
-    def call(self, role: str, chunk: Chunk, call: Call) -> tuple[np.ndarray, dict[str, float]]:
+    def call(self, role: str, chunk: Chunk, call: Dispatch) -> tuple[np.ndarray, dict[str, float]]:
         began = time.perf_counter()
         with self._reporter.timings("tracing" if self._compiles else "compute" if role == "train" else "validation"):
             result = self._run.runners[role].run(chunk, call)
-        pace = (time.perf_counter() - began) / call.steps
+        pace = (time.perf_counter() - began) / len(result[0])
         self._steps_a_call[role] = 1 if self._compiles else max(1, int(SECONDS_A_CALL / pace))
         return result
 
@@ -82,7 +82,7 @@ class Stepper:
 
     def emit(self, hook: str, *args: object) -> None:
         if self._run.hooks.listens(hook):
-            with self._reporter.timings("callbacks"):
+            with self._reporter.timings("callbacks"), self._run.lending_metrics():
                 self._run.hooks.emit(hook, *args)
 
     def evaluate(self, feed: Feed, role: str) -> dict[str, float]:
@@ -90,13 +90,14 @@ class Stepper:
         run, runner, means = self._run, self._run.runners["val"], Means()
         with_hooks = role == "val"
         per_batch = with_hooks and run.hooks.listens("on_test_batch_begin", "on_test_batch_end")
-        runner.refresh()
         self._reporter.begin_pass(role, 0, feed.length)
         with Stash() as stash:
-            stash.add(run.setup.metric_variables())
-            run.reset_metrics()
+            stash.add_metrics(run.setup.metric_objects())
+            run.setup.reset_metrics()
             if with_hooks:
+                run.means = means
                 self.emit("on_test_begin", {})
+            runner.refresh()
             feed.read_to(math.inf)
             while True:
                 chunk, position = self.wait_for(feed), feed.position
@@ -107,10 +108,10 @@ class Stepper:
                 stash.add(runner.forward.written)
                 if per_batch:
                     self.emit("on_test_batch_begin", position, {})
-                records, results = self.call("val", chunk, Call(steps))
+                records, results = self.call("val", chunk, Dispatch(steps, run.progress.epoch, run.progress.step))
                 feed.advance(chunk, steps)
                 means.add(
-                    runner.forward.names,
+                    runner.forward.columns,
                     records[:, guard.VALUES :],
                     chunk.form.samples,
                     runner.forward.running,

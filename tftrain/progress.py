@@ -9,28 +9,47 @@ from typing import Any
 
 import numpy as np
 
+Column = tuple[str, int]  # A logged name, and which of the terms that add up to it.
+
 
 @dataclass
 class Means:
-    """Means over the samples of a pass."""
+    """Means over a pass, each over what its values count."""
 
     samples: int = 0
-    sums: dict[str, float] = field(default_factory=dict)
+    sums: dict[Column, float] = field(default_factory=dict)
+    counts: dict[Column, float] | None = field(default_factory=dict)  # None: all are means over the samples.
     latest: dict[str, float] = field(default_factory=dict)  # Metrics, which keep their own sums.
 
     def add(self, names: Sequence[str], rows: np.ndarray, batch_samples: int, running: Collection[str]) -> None:
-        """Row by row, so that the result does not depend on how the steps fell into calls."""
-        before = [[self.sums.get(name, 0.0) for name in names]]
+        """`rows` has a step's values, and then their counts."""
+        columns = [(name, names[:place].count(name)) for place, name in enumerate(names)]
+        values, counts = np.hsplit(rows, 2)
         with np.errstate(invalid="ignore", over="ignore"):
-            totals = np.add.accumulate(np.concatenate([before, rows * batch_samples]))[-1]
-        self.sums.update(zip(names, totals.tolist(), strict=True))
+            _add_rows(self.sums, columns, values * (batch_samples if self.counts is None else counts))
+        if self.counts is not None:
+            _add_rows(self.counts, columns, counts)
         self.samples += batch_samples * len(rows)
         if len(rows):
             self.latest.update({name: float(rows[-1, names.index(name)]) for name in running})
 
     def result(self) -> dict[str, float]:
-        means = {name: total / self.samples if self.samples else math.nan for name, total in self.sums.items()}
+        means = dict.fromkeys((name for name, _ in self.sums), 0.0 if self.samples else math.nan)
+        for column, total in self.sums.items():
+            count = self.samples if self.counts is None else self.counts[column]
+            means[column[0]] += total / count if count else 0.0
         return {**means, **self.latest}
+
+
+def _add_rows(totals: dict[Column, float], columns: list[Column], rows: np.ndarray) -> None:
+    """Row by row, so that the result does not depend on how the steps fell into calls."""
+    before = [[totals.get(column, 0.0) for column in columns]]
+    totals.update(zip(columns, np.add.accumulate(np.concatenate([before, rows]))[-1].tolist(), strict=True))
+
+
+def by_name(names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Each step's own values."""
+    return {name: rows[:, [at for at, own in enumerate(names) if own == name]].sum(axis=1) for name in names}
 
 
 @dataclass
@@ -44,6 +63,7 @@ class Progress:
     best: float | None = None
     files: dict[int, list[str]] = field(default_factory=dict)  # Those named by loss, by epoch.
     passes: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # With the size of that data.
+    stream: tuple[int, int, int | None] | None = None  # Where the epoch begins in endless data.
     validated_step: int = 0
     bad_in_a_row: int = 0
 
@@ -54,7 +74,7 @@ class Progress:
     checksum: int | None = None
     means: Means = field(default_factory=Means)
     rate: float | None = None
-    next_rate: float | None = None  # A rate that was changed for a resume, and waits for the epoch's end.
+    next_rate: list[float | None] | None = None  # A rate that was changed for a resume, and waits for the epoch's end.
     skipped: int = 0
 
     @classmethod

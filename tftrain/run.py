@@ -12,13 +12,14 @@ import numpy as np
 from tftrain import arguments, compat, freezing, hooks
 from tftrain.compat import keras
 from tftrain.data.seeds import Seeds, derive
+from tftrain.engine.learner import Learner as Setup
 from tftrain.engine.rate import Rate
 from tftrain.engine.runner import Runner
-from tftrain.engine.setup import Setup
 from tftrain.engine.stash import Stash
+from tftrain.errors import warn
 from tftrain.history import History
 from tftrain.options import Options
-from tftrain.progress import Progress
+from tftrain.progress import Means, Progress
 from tftrain.storage.saving import best_counts
 
 
@@ -33,32 +34,30 @@ class Run:
         self.pending: dict[str, Any] = {}  # Parts of a saved state whose owners do not exist yet.
         self.consistent = True  # Whether a state saved now could be resumed exactly.
         self.runners: dict[str, Runner] = {}
-        self.rate = Rate(None, None)
+        self.means = Means()  # Of the latest pass.
         self.hooks = hooks.Hooks(setup.model, [])
         self.setup = setup
-        self.configure(setup, options)
+        self.configure(options)
 
-    def configure(self, setup: Setup, options: Options) -> None:
-        """Go on with other options. The compiled steps stay if `setup` does."""
-        if setup is not self.setup or not self.runners:
-            for role in ("train", "val"):
-                runner = Runner(setup, role == "train", options.jit, options.accumulate)
-                if role in self.runners:
-                    runner.keep_plan(self.runners[role].plan)
-                self.runners[role] = runner
-        main = setup.updaters.get("")
-        if main is None or main.optimizer is not self.rate.optimizer:
-            self.rate = Rate(main and main.optimizer, None)
-        self.setup, self.options, self.rate.schedule = setup, options, options.schedule
+    @property
+    def rate(self) -> Rate:
+        return self.setup.rate
+
+    def configure(self, options: Options) -> None:
+        """Go on with other options. The compiled steps stay as far as they can."""
+        setup = self.setup
+        for role in ("train", "val"):
+            if role not in self.runners or self.runners[role].jit != options.jit:
+                self.runners[role] = Runner(setup, role == "train", options.jit, None)
+        self.options, self.rate.schedule = options, options.schedule
         self.frozen = [] if options.freeze is None else freezing.checked(setup.model, options.freeze)
-        self.runners["train"].sets_rate = self.rate.every_step
         self.runners["train"].seed = options.seed
         if self.progress.step:
             self.pending.setdefault("callbacks", self.hooks.get_states())
         chief, begun = setup.replicas.is_chief, self.hooks.begun
         self.hooks = hooks.Hooks(setup.model, [c for c in options.callbacks if chief or not hooks.writes_files(c)])
         self.hooks.begun = begun
-        self._check_rate_writers()
+        self.check_rate_writers()
 
     def start(self, epoch: int) -> None:
         """Begin from nothing, with the model and optimizer as they are."""
@@ -67,7 +66,7 @@ class Run:
         self.replaced, self.pending, self.hooks.begun = None, {}, []
         self.rate.forget()
         for updater in self.setup.updaters.values():
-            updater.drop_accumulated()
+            updater.accumulator.clear()
         for number, state in enumerate(self.setup.random_states()):  # On Keras 2, asking creates them.
             if self.options.seed is not None:
                 compat.seed_state(state, derive(self.options.seed, "layer", number))
@@ -130,25 +129,51 @@ class Run:
             return True
         return False
 
-    def reset_metrics(self) -> None:
-        for metric in self.setup.metric_objects():
-            metric.reset_state()
+    @contextlib.contextmanager
+    def lending_metrics(self) -> Iterator[None]:
+        """A callback may read the running values, or evaluate the model with the very metrics that hold them."""
+
+        def before_reset() -> None:
+            stash.add_metrics(self.setup.metric_objects())
+            self.setup.reset_metrics()
+
+        with Stash() as stash, compat.running_metrics(self.setup.model, self.means.result, before_reset):
+            yield
+
+    def note_trainable(self) -> None:
+        """Keras 3 leaves the regularisers of frozen weights out of the loss."""
+        before, self.trainable = self.trainable, self.setup.trainable()
+        if before != self.trainable and self.history.epoch and self.setup.regularizes:
+            weights, penalised = self.setup.weights(), set(map(id, compat.penalised_weights(self.setup.model)))
+            if any(
+                id(weights[place]) in penalised for place in set(before) ^ set(self.trainable) if place < len(weights)
+            ):
+                warn(
+                    "Weights with a regulariser were frozen or unfrozen, and Keras counts its penalty only while they "
+                    "train. So loss and val_loss jump by that penalty, and cannot be compared with earlier epochs' to "
+                    "choose the best weights or to stop. Monitor a metric, as in Saving(monitor='val_accuracy')."
+                )
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[bool]:
         """Under `use_ema`, hold the averaged weights in the model for a while. Yields whether it does."""
-        with Stash() as stash:
-            stash.add(variable for variable, _ in self._averages())
-            yield self.put_averages()
+        weights = [weight for _, group in self._to_finalize(averages_only=True) for weight in group]
+        with Stash() as trained:
+            trained.add(weights)
+            self.finalize_weights(averages_only=True)
+            averages = Stash()
+            averages.add(weights if self.hooks.callbacks else ())
+            try:
+                yield bool(weights)
+            finally:  # Training goes on from what a callback has assigned.
+                trained.discard(filter(averages.changed, weights) if self.hooks.callbacks else ())
 
-    def put_averages(self) -> bool:
-        averages = self._averages()
-        for variable, average in averages:
-            compat.write(variable, compat.copies(average)[0])
-        return bool(averages)
+    def finalize_weights(self, averages_only: bool = False) -> None:
+        for optimizer, weights in self._to_finalize(averages_only):
+            optimizer.finalize_variable_values(weights)
 
     def replaces_weights_at_end(self) -> bool:
-        return bool(self._averages()) or self.hooks.restores_best()
+        return bool(self._to_finalize(averages_only=False)) or self.hooks.restores_best()
 
     def read_weights(self) -> list[np.ndarray]:
         return [compat.read(weight) for weight in self.setup.weights()]
@@ -160,19 +185,19 @@ class Run:
             for weight, value in zip(self.setup.weights(), replaced[0], strict=True):
                 compat.write(weight, value)
 
-    def _averages(self) -> list[tuple[Any, Any]]:
-        return [pair for updater in self.setup.updaters.values() for pair in updater.averages()]
+    def _to_finalize(self, averages_only: bool) -> list[tuple[Any, list[Any]]]:
+        return [pair for updater in self.setup.updaters.values() for pair in updater.to_finalize(averages_only)]
 
-    def _check_rate_writers(self) -> None:
+    def check_rate_writers(self) -> None:
         writers = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
         names = ["schedule="] * (self.options.schedule is not None)
         names += [type(callback).__name__ for callback in self.options.callbacks if isinstance(callback, writers)]
-        if names and self.rate.optimizer is not None and not self.rate.writable:
+        if names and not self.rate.writable:
             raise ValueError(
                 f"{names[0]} sets the learning rate, but the optimizer's rate is a LearningRateSchedule or a "
                 "function, which cannot be set. Give the optimizer a number, and use schedule=."
             )
-        if names and self.rate.optimizer is None:
+        if names and "" not in self.setup.updaters:
             raise ValueError(f"{names[0]} sets the learning rate, but there is no optimizer.")
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from tftrain import compat
 from tftrain.engine.plan import Plan
-from tftrain.engine.rate import Rate
 from tftrain.errors import CheckpointError, warn
 from tftrain.history import History
 from tftrain.progress import Progress
 from tftrain.run import Run
+from tftrain.storage import lookups
 
 State = dict[str, Any]
 
@@ -31,8 +31,8 @@ def capture(run: Run, read: Callable[[Any], np.ndarray] = compat.read) -> State:
             "groups": [[places[id(variable)] for variable in group] for _, group in updater.groups],
             "values": list(map(read, updater.variables())),
             "trained": [places[id(variable)] for variable in updater.trained],
-            "accumulators": list(map(read, updater.accumulators())),
-            "rate": _rate(run, name).get_state(),
+            "accumulators": list(map(read, updater.accumulator.variables())),
+            "rate": updater.rate.get_state(),
         }
         for name, updater in setup.updaters.items()
     }
@@ -49,6 +49,7 @@ def capture(run: Run, read: Callable[[Any], np.ndarray] = compat.read) -> State:
         "weights": trained,
         "final_weights": final,
         "main_weights": sum(not compat.is_table(weight) for weight in compat.stable_weights(setup.model)),
+        "lookups": list(map(compat.get_lookup, compat.lookup_layers(setup.model))),
         "trainable": run.trainable,
         "random": list(map(read, setup.random_states())),
         "optimizers": optimizers,
@@ -65,7 +66,9 @@ def restore_weights(model: Any, state: State, path: Path) -> None:
     weights = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
     values = (state["final_weights"] or state["weights"])[: state["main_weights"]]
     _check_fit(path, "The model", weights, values)
+    lookups.restore(model, state["lookups"], path)
     _assign(weights, values)
+    compat.finalize_state(model)
 
 
 def restore(run: Run, state: State, path: Path, main_weights: bool = True, optimizers: bool = True) -> None:
@@ -76,15 +79,19 @@ def restore(run: Run, state: State, path: Path, main_weights: bool = True, optim
     if optimizers:
         _fit_optimizers(run, state, path)
     skipped = 0 if main_weights else state["main_weights"]
+    lookups.restore(setup.model, state["lookups"] if main_weights else None, path)
     _assign(weights[skipped:], (state["final_weights"] or state["weights"])[skipped:])
+    for model in setup.models.values():
+        compat.finalize_state(model)
     if not _assign_if_fit(setup.random_states(), state["random"]):
         warn("The model's random layers differ from the saved run's, so they start afresh.")
     for name, saved in state["optimizers"].items() if optimizers else ():
         updater = setup.updaters[name]
         _assign(updater.variables(), saved["values"])
-        _assign_if_fit(updater.accumulators(), saved["accumulators"])
+        updater.accumulator.build(updater.weights(), len(saved["accumulators"]) // (1 + len(updater.weights())))
+        _assign_if_fit(updater.accumulator.variables(), saved["accumulators"])
         updater.trained = [weights[place] for place in saved["trained"]]
-        _rate(run, name).set_state(saved["rate"])
+        updater.rate.set_state(saved["rate"])
     for role, plan in state["plans"].items():
         run.runners[role].keep_plan(Plan(**plan))
     restore_records(run, state)
@@ -106,14 +113,11 @@ def restore_records(run: Run, state: State) -> None:
 def restore_traced(run: Run) -> None:
     """The variables that exist only once the step is traced."""
     metrics, others = run.pending.pop("metrics", None), run.pending.pop("others", None)
-    if metrics and not _assign_if_fit(run.setup.metric_variables(), metrics):
+    variables = run.setup.metric_variables()
+    if metrics and not _assign_if_fit(variables, metrics[: len(variables)]):
         warn("The metrics differ from the saved run's, so this epoch's cover only its remaining batches.")
     if others and not _assign_if_fit(_other_variables(run), others):
         warn("The step changes other variables than in the saved run, so those start afresh.")
-
-
-def _rate(run: Run, name: str) -> Rate:
-    return run.rate if name == "" else Rate(run.setup.updaters[name].optimizer, None)
 
 
 def _other_variables(run: Run) -> list[Any]:
@@ -122,7 +126,10 @@ def _other_variables(run: Run) -> list[Any]:
     known = [*setup.weights(), *setup.random_states(), *setup.metric_variables()]
     known += [variable for updater in setup.updaters.values() for variable in updater.variables()]
     identities = {id(replica_copy) for variable in known for replica_copy in compat.copies(variable)}
-    return [variable for variable in (forward.written if forward else ()) if id(variable) not in identities]
+    unlisted = [compat.copies(v)[0] for updater in setup.updaters.values() for v in updater.unlisted_variables()]
+    return [
+        variable for variable in ([*forward.written, *unlisted] if forward else ()) if id(variable) not in identities
+    ]
 
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:
@@ -136,7 +143,7 @@ def _fit_optimizers(run: Run, state: State, path: Path) -> None:
         raise _misfit(path, "The optimizer", f"it is {ours}, and the saved one is {theirs}")
     for name, saved in state["optimizers"].items():
         for group in saved["groups"]:
-            run.setup.cover(updaters[name], [weights[place] for place in group])
+            run.setup.build_optimizer(updaters[name], [weights[place] for place in group])
         _check_fit(path, "The optimizer", updaters[name].variables(), saved["values"])
 
 

@@ -14,6 +14,7 @@ from tftrain.data.batches import BatchFormat
 from tftrain.data.feed import Chunk, Feed
 from tftrain.data.seeds import Seeds
 from tftrain.data.sources import Reading, Source
+from tftrain.data.streams import Place, Stream
 from tftrain.errors import DataError, warn
 from tftrain.options import Request
 from tftrain.run import Run
@@ -28,7 +29,14 @@ class Supply:
         self._fed: tuple[Any, int | None] = None, None
         self._peeked: Source | None = None
         self._warned_of_extras = False
-        self._warned_inexact = False
+        self._warned_inexact = self._warned_unseen = False
+        self._endless: Source | None = None
+        self._finite: Any = None  # Data of unknown length that has been seen to end.
+        self.preprocesses = True
+
+    def reset(self) -> None:
+        self.drop_feed()
+        self._endless = None
 
     def check(self, request: Request) -> None:
         """Refuse what can be told without reading, before anything is touched."""
@@ -55,7 +63,8 @@ class Supply:
         peeked, progress = self._peeked, self._run.progress
         if peeked is not None and peeked.data is source.data:
             self._peeked, peeked.reading, source = None, source.reading, peeked
-        if role in self._run.pending.get("catch_up", ()):
+        resumed = role in self._run.pending.get("catch_up", ())
+        if resumed:
             self._run.pending["catch_up"].remove(role)
             passes, size = progress.passes.get(role, (0, None))
             if passes and size == source.size() and not sources.makes_new_data(getattr(request, role), source):
@@ -63,7 +72,59 @@ class Supply:
             restarts = isinstance(source, sources.IteratorSource) and source.data is not request.train
             if role == "train" and not restarts and (why := source.why_inexact()):
                 self._warn_inexact(request, why)
+        return self._going_on(request, source, resumed) if role == "train" and source.reading.steps else source
+
+    def finish_epoch(self, source: Source | None = None) -> None:
+        """Move on in endless data, by a whole epoch even if this one was stopped early."""
+        progress = self._run.progress
+        if isinstance(source, Stream):
+            progress.stream = tuple(source.place) if source.endless else None
+            if source.left_over is not None:
+                self._finite = source.data
+                self._warn_of_unseen(source._source, source.left_over)
+        if source is not None and source.endless and progress.stream is not None:
+            opened, batches, checksum = progress.stream
+            progress.stream = opened, batches + (source.length() or 0), checksum
+
+    def _going_on(self, request: Request, source: Source, resumed: bool) -> Source:
+        """With `steps`, endless data goes on where the last epoch stopped."""
+        progress, known, size = self._run.progress, self._endless, source.size()
+        restarts = size is not None or source.data is self._finite or isinstance(source, sources.IteratorSource)
+        if not restarts and sources.is_function(request.train):
+            restarts = not source.endless or sources.makes_new_data(request.train, source)
+        if restarts:
+            self._endless = progress.stream = None
+            if not sources.is_function(request.train):
+                self._warn_of_unseen(source, (size or 0) - (source.length() or 0) if size else 0)
+            return source
+        same = known is not None and known.data is source.data
+        place = Place(*progress.stream) if progress.stream and (same or resumed) else None
+        if isinstance(source, sources.IndexedSource):
+            progress.stream = tuple(place or Place(progress.epoch, 0, None))
+            source.offset = progress.stream[1]
+        elif same and isinstance(known, Stream) and place:
+            known.reading, known.place, source = source.reading, place, known
+        else:
+            stream = Stream(source, place)
+            if place and not stream.is_the_saved_data():
+                if not progress.ended:
+                    self._warn_inexact(
+                        request, "it does not begin with the batch that it began with, so it starts anew"
+                    )
+                source.reading = stream.reading
+                stream, progress.stream = Stream(source), None
+            source = stream
+        self._endless = source
         return source
+
+    def _warn_of_unseen(self, source: Source, unseen: int) -> None:
+        if unseen > 0 and not self._warned_unseen and not source.reshuffles():
+            self._warned_unseen, reading = True, source.reading
+            warn(
+                f"{reading.role} restarts each epoch, and {reading.steps_name}={reading.steps} takes only its first "
+                f"batches. Unless it reshuffles, the other {unseen} are never seen. To go on where an epoch stopped, "
+                "make it endless, as with .repeat()."
+            )
 
     def unfinished_source(self, request: Request) -> Source | None:
         """Of the epoch that an earlier call left, if this call can go on with what was read ahead."""
@@ -113,6 +174,8 @@ class Supply:
             batch_size, shuffle = progress.order
         batch_format = BatchFormat(
             unpack=self._run.options.unpack,
+            preprocess=compat.preprocessor(setup.model) if self.preprocesses else None,
+            keeps_sparse=setup.replicas.count == 1,
             float_dtype=setup.float_dtype(),
             needs_targets=setup.needs_targets(),
             ignore_extras=request.classic,
@@ -128,6 +191,7 @@ class Supply:
             batch_size=batch_size,
             shuffle=shuffle and training,
             steps=request.val_steps if role == "val" else request.steps,
+            read_ahead=self._run.options.read_ahead,
         )
         return sources.open_source(request.val if role == "val" else request.train, reading)
 
@@ -151,5 +215,5 @@ class Supply:
 
 def _check_arrays(source: Source) -> None:
     batch_format = source.reading.format
-    if batch_format.unpack is None and not batch_format.ignore_extras:
+    if not batch_format.transforms and not batch_format.ignore_extras:
         batch_format.parts(source.data)

@@ -10,12 +10,9 @@ from typing import Any, Literal
 
 from tftrain import arguments, compat, config, snapshot
 from tftrain.compat import keras
-from tftrain.engine.loss import Loss
-from tftrain.engine.metrics import Metrics
-from tftrain.engine.replicas import Replicas
-from tftrain.engine.setup import Setup
-from tftrain.engine.steps import Steps
-from tftrain.engine.updates import Updater, resolve_optimizer
+from tftrain.engine.learner import Learner
+from tftrain.engine.steps import Steps, current
+from tftrain.engine.updates import Updater
 from tftrain.errors import CheckpointError
 from tftrain.history import History
 from tftrain.loop import Loop
@@ -62,6 +59,7 @@ class Trainer(Steps):
         log_every: int = 100,
         tensorboard: bool = False,
         profile: tuple[int, int] | None = None,
+        read_ahead: bool = True,
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in Options.__annotations__})
@@ -71,9 +69,8 @@ class Trainer(Steps):
                 "optimizer. A model of tf_keras needs TF_USE_LEGACY_KERAS=1 set before TensorFlow is imported."
             )
         self.model = model
-        self._replicas = Replicas(compat.strategy_of(model))
-        self._models, self._updaters = {"": model}, {}
-        self._loop = Loop(Run(self._set_up(loss, optimizer, options), options))
+        self._learner = Learner(self, options.objective(loss, optimizer))
+        self._loop = Loop(Run(self._learner, options))
         self._record_settings()
 
     @classmethod
@@ -91,7 +88,7 @@ class Trainer(Steps):
     def register(self, name: str, model: Any = None, optimizer: Any = None) -> None:
         """Make another model or layer, another optimizer, or both part of the run, for a custom step."""
         run = self._loop.run
-        if not isinstance(name, str) or name in (*self._models, *self._updaters):
+        if not isinstance(name, str) or name in (*self._learner.models, *self._learner.updaters):
             raise ValueError(f"register needs a new name; got {arguments.describe(name)}.")
         if self._loop.opener.is_live:
             raise RuntimeError("Call register before training begins.")
@@ -100,9 +97,9 @@ class Trainer(Steps):
         if optimizer is not None and not compat.is_optimizer(optimizer):
             raise TypeError(f"register needs a Keras optimizer object; got {arguments.describe(optimizer)}.")
         if model is not None:
-            self._models[name] = model
+            self._learner.models[name] = model
         if optimizer is not None:
-            self._updaters[name] = Updater(optimizer, self._replicas, run.options.accumulate, run.setup.uses_float16())
+            self._learner.updaters[name] = Updater(optimizer, self._learner.replicas, run.setup.uses_float16())
 
     def fit(
         self,
@@ -179,21 +176,21 @@ class Trainer(Steps):
 
     @property
     def optimizer(self) -> Any:
-        return self._updaters[""].given if "" in self._updaters else None
+        return self._learner.updaters[""].given if "" in self._learner.updaters else None
 
     @property
     def history(self) -> History:
         return self._loop.run.history
 
     @property
-    def epoch(self) -> int:
-        """The number of finished epochs; before the first call, of the run in `run_dir`."""
-        return int(self._progress("epoch"))
+    def epoch(self) -> Any:
+        """The number of finished epochs; before the first call, of the run in `run_dir`. In a step, a tensor."""
+        return self._progress("epoch")
 
     @property
-    def step(self) -> int:
+    def step(self) -> Any:
         """The number of batches trained on, likewise."""
-        return int(self._progress("step"))
+        return self._progress("step")
 
     @property
     def timings(self) -> dict[str, float]:
@@ -206,72 +203,22 @@ class Trainer(Steps):
         plan = self._loop.run.runners["train"].plan
         return plan.mode and f"{plan.mode}: {plan.reason}"
 
-    def _set_up(self, loss: Any, optimizer: Any, options: Options) -> Setup:
-        model, self._given_loss = self.model, loss
-        chosen = {name: getattr(options, name) for name in ("metrics", "weighted_metrics", "loss_weights")}
-        if loss is None:
-            compiled = compat.compiled_settings(model)
-            chosen = {name: compiled[name] if value in (None, ()) else value for name, value in chosen.items()}
-            loss = compiled["loss"] or None
-        else:
-            self._refuse_to_bypass_the_model()
-        self._loss = None if loss is None else Loss(model, loss, chosen["loss_weights"])
-        self._regularize = options.regularize
-        whole_functions = self._loss is None or self._loss.takes_all_outputs
-        metrics = Metrics(self._models, chosen["metrics"], chosen["weighted_metrics"], whole_functions)
-        setup = Setup(self, self._models, metrics, self._replicas)
-        optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
-        main = self._updaters.get("")
-        if optimizer is not None and not (main and main.given is optimizer):
-            half_precision = setup.uses_float16() and not setup.uses_models_step(training=True)
-            optimizer = resolve_optimizer(optimizer, self._replicas)
-            self._updaters[""] = Updater(optimizer, self._replicas, options.accumulate, half_precision)
-        elif main:
-            main.accumulate_over(options.accumulate)
-        self._check_combinations(setup, options)
-        return setup
-
-    def _refuse_to_bypass_the_model(self) -> None:
-        for method in ("train_step", "compute_loss"):
-            if compat.overrides(self.model, method) and not (self._overrides(method) or self._overrides("train_step")):
-                raise ValueError(
-                    f"The model has its own {method}, which loss= would bypass. Pass loss=None, and give the "
-                    "loss to model.compile if that method needs one."
-                )
-
-    def _check_combinations(self, setup: Setup, options: Options) -> None:
-        if setup.uses_models_step(training=True):
-            for name, given in (
-                ("accumulate=", options.accumulate > 1),
-                ("a strategy", self._replicas.strategy),
-            ):
-                if given:
-                    raise ValueError(
-                        f"The model's own train_step applies its gradients itself, so {name} cannot work. "
-                        "Move the step into a Trainer subclass."
-                    )
-        if any(map(setup.uses_models_step, (True, False))) and (options.metrics or options.weighted_metrics):
-            raise ValueError(
-                "The model's own train_step or test_step feeds its own metrics. Give them to model.compile."
-            )
-        if self._replicas.strategy and options.jit in (True, "eager"):
-            raise ValueError(f"jit={options.jit!r} does not work under a strategy. Leave it at 'auto'.")
-        if options.accumulate > 1 and self._loss is not None and self._loss.sums_over_samples():
-            raise ValueError("accumulate= averages over batches, so it needs a mean, not a loss with reduction='sum'.")
-
     def _record_settings(self, with_optimizer: bool = True) -> None:
-        run, main = self._loop.run, self._updaters.get("")
-        run.settings.update(loss=as_setting(self._given_loss), replicas=self._replicas.count)
+        run, main = self._loop.run, self._learner.updaters.get("")
+        run.settings.update(loss=as_setting(self._learner.objective.loss), replicas=self._learner.replicas.count)
         if with_optimizer:
             run.settings["optimizer"] = main and optimizer_setting(main.optimizer)
         run.settings.update({name: as_setting(getattr(run.options, name)) for name in _RECORDED})
 
     def _training_loop(self) -> Loop:
-        if not self._updaters and not self._loop.run.setup.uses_models_step(training=True):
+        self._learner.follow_model()
+        if not self._learner.updaters and not self._loop.run.setup.uses_models_step(training=True):
             raise ValueError("Training needs an optimizer: pass optimizer=, or compile the model with one.")
         return self._loop
 
     def _progress(self, name: str) -> Any:
+        if current.context is not None:
+            return getattr(current.context, name)
         folder = self._loop.keeper.folder
         if folder and not self._loop.opener.is_live and (found := folder.newest_state()):
             return found[1]["progress"][name]

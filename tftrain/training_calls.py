@@ -11,11 +11,11 @@ from tftrain import faults, snapshot
 from tftrain.data import batches
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
-from tftrain.engine.metrics import as_floats
-from tftrain.engine.runner import Call
+from tftrain.engine.runner import Dispatch
 from tftrain.errors import NonFiniteError, warn
 from tftrain.keeper import Keeper
 from tftrain.passes import Stepper
+from tftrain.progress import by_name
 from tftrain.reporting.reporter import Reporter
 from tftrain.run import Run
 from tftrain.storage.folder import TENSORBOARD
@@ -26,6 +26,7 @@ class TrainingCalls:
         self._run, self._stepper, self._keeper, self._reporter = run, stepper, keeper, reporter
         self._checked_forward: Any = None
         self._logged_mode: str | None = None
+        self.latest: dict[str, np.ndarray] = {}
 
     def check_again(self) -> None:
         """A new call of `fit` may bring other monitors, or a state that waits for the traced step."""
@@ -51,11 +52,18 @@ class TrainingCalls:
         """What has to wait for the step to be traced, and still comes before it runs."""
         run, runner = self._run, self._run.runners["train"]
         assert runner.forward is not None
-        if "others" in run.pending and (why := runner.forward.unsaveable_randomness()):
+        if "others" in run.pending and (why := runner.forward.unsaveable_state()):
             warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
+        if run.pending.get("metrics") is not None and run.progress.position and runner.forward.python_metrics:
+            warn(
+                f"What {', '.join(runner.forward.python_metrics)} collected in Python before the stop is not "
+                "saved, so this epoch's value may cover only its remaining batches."
+            )
         snapshot.restore_traced(run)
-        names = [*runner.forward.names, *as_floats(runner.forward.results())]
-        open_ended = run.hooks.may_add_logs() or (validates and not run.setup.steps_log_alike())
+        names = runner.forward.names()
+        open_ended = (
+            run.hooks.may_add_logs() or runner.forward.python_metrics or (validates and not run.setup.steps_log_alike())
+        )
         names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
         if not open_ended and (missing := run.missing_monitor(names, "is never logged")):
             raise ValueError(missing)
@@ -75,12 +83,15 @@ class TrainingCalls:
         rates = run.rate.for_steps(progress.epoch, range(position, position + steps), feed.length)
         bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
 
-        run.consistent = False
-        records, results = self._stepper.call("train", chunk, Call(steps, position, rates, bad_in_a_row, patience))
+        run.consistent, run.means = False, progress.means
+        records, results = self._stepper.call(
+            "train", chunk, Dispatch(steps, progress.epoch, progress.step, position, rates, bad_in_a_row, patience)
+        )
+        steps = len(records)
         done, progress.bad_in_a_row = faults.read_statuses(records, bad_in_a_row, patience)
         fatal = chunk.batch(chunk.start + done) if done < steps else None
         good = records[:done, guard.STATUS] == guard.GOOD
-        progress.means.add(forward.names, records[:done][good, guard.VALUES :], chunk.form.samples, forward.running)
+        progress.means.add(forward.columns, records[:done][good, guard.VALUES :], chunk.form.samples, forward.running)
         progress.means.latest.update(results)
         if done and not math.isnan(rate := float(records[done - 1, guard.RATE])):
             progress.rate = rate
@@ -93,7 +104,8 @@ class TrainingCalls:
         logs = run.logs()
         self._reporter.timings.samples += done * chunk.form.samples
         self._reporter.display.update(progress.position, logs)
-        self._reporter.steps_ran(progress.step, ["learning_rate", *forward.names], records[:done, guard.RATE :], logs)
+        self.latest = by_name(["learning_rate", *forward.columns], records[:done, guard.RATE :])
+        self._reporter.steps_ran(progress.step, self.latest, logs)
         for index in np.flatnonzero(~good):
             culprit = run.runners["train"].culprit(records[index])
             self._reporter.log(f"Skipped step {progress.step - done + index + 1}: {culprit} is not finite.")

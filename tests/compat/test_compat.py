@@ -22,7 +22,7 @@ def test_variables_are_read_and_written_beneath_mixed_precision():
 def test_the_stable_order_ignores_freezing():
     model = keras.Sequential([keras.Input((4,)), net()])
     before = list(map(id, compat.stable_weights(model)))
-    compat.set_trainable_alone(model.layers[0].layers[0], False)
+    compat.set_trainable_alone(model.layers[0].layers[0], False, compat.weights_to_unfreeze(model.layers[0].layers[0]))
     assert list(map(id, compat.stable_weights(model))) == before
     assert (len(before), len(model.trainable_weights), len(compat.all_layers(model)) >= 6) == (8, 4, True)
     assert len(compat.learned_weights(model.layers[0].layers[1])) == 2
@@ -90,7 +90,7 @@ def test_what_a_model_was_compiled_with():
     assert compat.compiled_settings(model)["metrics"] == ["accuracy"]
     assert compat.layer_metrics(model) == []
     assert compat.comes_from_logits(model(samples()[0]))
-    assert np.array(compat.unreduced(keras.losses.MeanSquaredError())(column(1, 2), column(0, 0))) == approx([1, 4])
+    assert np.array(compat.unreduced(keras.losses.MeanSquaredError(), column(1, 2), column(0, 0))) == approx([1, 4])
 
 
 def test_the_fields_of_stock_callbacks_exist():

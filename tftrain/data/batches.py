@@ -71,12 +71,20 @@ def as_leaf(value: Any) -> Any:
         return value
     if isinstance(value, COMPOSITES):
         return value
-    if hasattr(value, "toarray"):  # A SciPy sparse matrix.
-        return value.toarray()
+    if hasattr(value, "tocoo"):  # A SciPy sparse matrix.
+        entries = value.tocoo(copy=True)
+        entries.sum_duplicates()
+        indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
+        return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
+    kinds = {dtype.kind for dtype in value.dtypes} if hasattr(value, "columns") and hasattr(value, "iloc") else set()
+    if kinds <= set("biuf") and len(kinds) > 1:  # A DataFrame's mixed columns would become Python objects.
+        value = value.astype("float64" if "f" in kinds or value.isna().any(axis=None) else "int64")
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise DataError(f"A batch holds rows of unequal length ({error}). Pad them.") from error
+    if array.dtype == object and array.size and all(isinstance(item, (numbers.Real, np.bool_)) for item in array.flat):
+        return np.array(array.tolist())
     if array.dtype.kind in "OSU":
         if not all(isinstance(item, (str, bytes)) for item in array.flat):
             odd = next(item for item in array.flat if not isinstance(item, (str, bytes)))
@@ -93,10 +101,16 @@ class BatchFormat:
     """Turns what a source yields into a `Batch`."""
 
     unpack: Callable[[Any], Any] | None = None
+    preprocess: Callable[..., Any] | None = None  # The model's own, which takes the parts of a batch.
+    keeps_sparse: bool = True
     float_dtype: str = "float32"
     needs_targets: bool = True
     ignore_extras: bool = False
     warned: bool = False
+
+    @property
+    def transforms(self) -> bool:
+        return self.unpack is not None or self.preprocess is not None
 
     def __call__(self, item: Any, samples: int | None = None) -> Batch:
         return self.from_parts(self.parts(item), samples)
@@ -115,6 +129,10 @@ class BatchFormat:
                     "targets. To use the others, pass unpack=, as in unpack=lambda b: (b[0], b[1:])."
                 )
             item = item[:2]
+        if self.preprocess is not None and 1 <= len(item) <= 3:
+            given: list[Any] = []
+            item = self.preprocess(*rebuild(flatten(tuple(item), given, _as_tensor), iter(given)))
+            item = item if isinstance(item, tuple) else (item,)
         if not 1 <= len(item) <= 3 or item[0] is None or (self.needs_targets and len(item) == 1):
             came = f"{len(item)} items" if len(item) != 1 else f"only {describe(item[0])}"
             giver = "A batch must be" if self.unpack is None else "unpack= must return"
@@ -127,7 +145,7 @@ class BatchFormat:
 
     def from_parts(self, parts: tuple[Any, Any, Any], samples: int | None = None) -> Batch:
         leaves: list[Any] = []
-        layout = tuple, tuple([flatten(part, leaves, as_leaf) for part in parts])
+        layout = tuple, tuple([flatten(part, leaves, self._as_leaf) for part in parts])
         dtypes, shapes = [], []
         for index, leaf in enumerate(leaves):
             if type(leaf) is np.ndarray:
@@ -147,6 +165,14 @@ class BatchFormat:
                 "samples; a Dataset of single samples needs .batch()."
             )
         return Batch(Form(layout, tuple(dtypes), tuple(shapes), samples), leaves)
+
+    def _as_leaf(self, value: Any) -> Any:
+        return as_leaf(value.toarray() if not self.keeps_sparse and hasattr(value, "tocoo") else value)
+
+
+def _as_tensor(value: Any) -> Any:
+    leaf = as_leaf(value)
+    return tf.convert_to_tensor(leaf, tf.as_dtype(leaf.dtype)) if type(leaf) is np.ndarray else leaf
 
 
 def with_shape(dtype: Any, shape: Shape) -> Any:

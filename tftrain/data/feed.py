@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import tensorflow as tf
 from tftrain.data import seeds
 from tftrain.data.batches import Batch, Form, checksum
 from tftrain.data.sources import Source
+from tftrain.errors import DataError
 
 MAX_CHUNK_BATCHES = 128
 MAX_CHUNK_BYTES = 4 << 20
@@ -89,7 +91,7 @@ class Feed:
     """
 
     def __init__(self, source: Source, device: str | None, start: int = 0, last_checksum: int | None = None):
-        source.begin()
+        earlier = source.begin()
         self.source, self.length = source, source.length()
         self.position = start = min(start, self.length or start)
         self.replay_differs = False
@@ -97,7 +99,7 @@ class Feed:
         self._device, self._expected_checksum = device, last_checksum
         self._batches: Generator[Batch, None, None] = source.read(start)  # type: ignore[assignment]
         self._skip = start if source.replays else 0
-        self._read = start - self._skip
+        self._read = start - self._skip - earlier
         self._limit: float = 0
         self._exhausted = False
         self._error: BaseException | None = None
@@ -132,7 +134,7 @@ class Feed:
                     self._stack = None
                 elif self._error is not None:
                     self.failed = True
-                    raise self._error
+                    raise _explained(self._error) if self.source.in_background else self._error
                 elif not self._wants_more() or give_up():
                     return None
                 elif self.source.in_background:
@@ -182,8 +184,10 @@ class Feed:
         self.pause()
         if not self._reading:
             self._batches.close()
-            if self.ended:
-                self.source.finish()
+            with seeds.borrowed_globals():
+                if self._own_globals is not None:
+                    seeds.put_globals(self._own_globals)
+                self.source.finish(self.ended)
 
     def _wants_more(self) -> bool:
         return self._read < self._limit and not self._exhausted and self._error is None
@@ -201,7 +205,7 @@ class Feed:
     def _read_one(self) -> None:
         try:
             batch = next(self._batches, None)
-            if batch is None and (self._read == 0 or self._read < (self.source.reading.steps or 0)):
+            if batch is None and (self._read <= 0 or self._read < (self.source.reading.steps or 0)):
                 raise self.source.too_short(self._read)
             if batch is not None and self._read + 1 == self._skip and self._expected_checksum is not None:
                 self.replay_differs = checksum(batch.leaves) != self._expected_checksum
@@ -237,3 +241,16 @@ class Feed:
         with self._changed:
             if len(self._ready) > 1 and self._ready[-1] is stack:
                 self._ready[-1] = chunk
+
+
+def _explained(error: BaseException) -> BaseException:
+    """A loader's error, with the remedy for one that comes of reading in a thread."""
+    remedy = "The data is read in a background thread. If it must be read in the caller's, pass read_ahead=False."
+    bound_to_a_thread = getattr(sys.modules.get("sqlite3"), "ProgrammingError", ())
+    if isinstance(error, bound_to_a_thread) or isinstance(error.__cause__, bound_to_a_thread):
+        explained = DataError(f"{error} {remedy}")
+        explained.__cause__ = error
+        return explained
+    if not isinstance(error, DataError) and hasattr(error, "add_note"):
+        error.add_note(remedy)
+    return error

@@ -33,6 +33,7 @@ class Reading:
     batch_size: int = 32
     shuffle: bool = False
     steps: int | None = None
+    read_ahead: bool = True
 
 
 class Source:
@@ -40,10 +41,10 @@ class Source:
 
     replays = True
     endless = False
-    in_background = True
 
     def __init__(self, data: Any, reading: Reading) -> None:
-        self.data, self.reading = data, reading
+        self.data, self.reading, self.in_background = data, reading, reading.read_ahead
+        self._unfinished: Iterator[Any] = iter(())
 
     def size(self) -> int | None:
         """The number of batches, where it is known."""
@@ -63,9 +64,14 @@ class Source:
 
     def read(self, start: int) -> Iterator[Batch]:
         """The pass's batches from `start` on; those before it too, where the source `replays`."""
+        for batch in self.whole_batches():
+            yield self.reading.workers.share(batch)
+
+    def whole_batches(self) -> Iterator[Batch]:
+        """From the beginning, with the rows of all workers."""
         self._seed("pass")
-        for item in self._items():
-            yield self.reading.workers.share(self.reading.format(item))
+        self._unfinished = iter(self._items())
+        return map(self.reading.format, self._unfinished)
 
     def sample(self) -> Batch:
         """A batch to build a model from."""
@@ -75,11 +81,19 @@ class Source:
                 return self.reading.format(item)
         raise self.too_short(0)
 
-    def begin(self) -> None:
-        """Called before a pass is read."""
+    def begin(self) -> int:
+        """Called before a pass is read. Returns how many batches `read` gives before the pass's first."""
+        return 0
 
-    def finish(self) -> None:
-        """Called when a pass is complete and nothing is reading."""
+    def finish(self, complete: bool) -> None:
+        """Called when a pass is over and nothing is reading."""
+        if complete and self.size() is not None and self.size() == self.length():
+            next(self._unfinished, None)  # The code after a loader's last `yield` may reshuffle it.
+        self._unfinished = iter(())
+
+    def reshuffles(self) -> bool:
+        """Whether each pass is known to come in a new order."""
+        return "Random" in type(getattr(self.data, "sampler", None)).__name__
 
     @property
     def passes(self) -> int:
@@ -166,6 +180,9 @@ class DatasetSource(Source):
         for _ in range(self.passes, passes):
             self._items()  # Each new iterator moves a shuffle on to its next order.
 
+    def reshuffles(self) -> bool:
+        return any("Shuffle" in kind for kind, _, _ in compat.dataset_stages(self.data))
+
     def why_inexact(self) -> str | None:
         return pipelines.why_inexact(self.data)
 
@@ -182,25 +199,30 @@ class IndexedSource(Source):
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(data, reading)
         self.endless = self.size() is None
-        self.in_background = reading.workers.count == 1  # Workers exchange batches on the main thread.
+        self.in_background &= reading.workers.count == 1  # Workers exchange batches on the main thread.
+        self.offset = 0  # In endless data, of the pass's first batch.
 
     def size(self) -> int | None:
         return self.data.num_batches if hasattr(self.data, "num_batches") else len(self.data)
 
     def read(self, start: int) -> Iterator[Batch]:
         reading, workers, stop = self.reading, self.reading.workers, self.length()
-        positions = itertools.islice(itertools.count(), start + workers.index, stop, workers.count)
+        positions = itertools.islice(itertools.count(self.offset), start + workers.index, stop, workers.count)
         with loading.items(self.data, positions, reading.seeds, (reading.role, reading.epoch)) as items:
             for parts in workers.exchange(map(reading.format.parts, items)):
                 yield workers.share(reading.format.from_parts(parts))
 
-    def begin(self) -> None:
+    def begin(self) -> int:
         if hasattr(self.data, "on_epoch_end") and not getattr(self.data, "_tftrain_begun", False):
             vars(self.data)["_tftrain_begun"] = True
             self._hook("on_epoch_begin")
+        return 0
 
-    def finish(self) -> None:
-        if hasattr(self.data, "on_epoch_end"):
+    def reshuffles(self) -> bool:
+        return not compat.is_stock(getattr(self.data, "on_epoch_end", compat.keras.Model))
+
+    def finish(self, complete: bool) -> None:
+        if complete and hasattr(self.data, "on_epoch_end"):
             self._hook("on_epoch_end")
             vars(self.data)["_tftrain_begun"] = False
             self._count_pass()
@@ -208,7 +230,7 @@ class IndexedSource(Source):
     def catch_up(self, passes: int) -> None:
         for _ in range(self.passes, passes):
             self.begin()
-            self.finish()
+            self.finish(complete=True)
 
     def why_inexact(self) -> str | None:
         if loading.uses_threads(self.data):
@@ -244,6 +266,9 @@ class ArraySource(Source):
     def size(self) -> int:
         return -(-self._samples // self.reading.batch_size)
 
+    def reshuffles(self) -> bool:
+        return self.reading.shuffle
+
     def read(self, start: int) -> Iterator[Batch]:
         reading, size = self.reading, self.reading.batch_size
         generator = np.random.RandomState(derive(reading.seeds.numpy, reading.role, reading.epoch))
@@ -253,7 +278,7 @@ class ArraySource(Source):
             samples = min(size, self._samples - first)
             own = reading.workers.rows(samples)
             rows = slice(first + own.start, first + own.stop)
-            if reading.format.unpack is not None:
+            if reading.format.transforms:
                 self._seed(position, own.start)
             item = self._rows(rows if order is None else order[rows])
             yield reading.format(item, samples if reading.workers.count > 1 else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import tempfile
 import time
@@ -99,7 +100,7 @@ def _timed_sample(source: Source) -> tuple[list[Any], float]:
 
 def _targets(source: Source, sample: list[Any]) -> list[Any]:
     """All of them where they are at hand."""
-    if isinstance(source.data, tuple) and source.reading.format.unpack is None and len(source.data) > 1:
+    if isinstance(source.data, tuple) and not source.reading.format.transforms and len(source.data) > 1:
         leaves: list[Any] = []
         return [batches.rebuild(batches.flatten(source.data[1], leaves, batches.as_leaf), iter(leaves))]
     return [y for _, y, _ in sample]
@@ -155,7 +156,7 @@ def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
         first, second = ([v for v in tf.nest.flatten(s[part]) if isinstance(v, np.ndarray)] for s in (expected, actual))
         differing += [name] * (not same_arrays(first, second))
     if differing:
-        why = resumed._loop.run.runners["train"].forward.unsaveable_randomness()  # type: ignore[union-attr]
+        why = resumed._loop.run.runners["train"].forward.unsaveable_state()  # type: ignore[union-attr]
         general = (
             "Keep the step's state in variables, and on a GPU call tf.config.experimental.enable_op_determinism()."
         )
@@ -168,7 +169,9 @@ def _round_trip(trainer: Trainer) -> Iterator[targets.Problem]:
     variables = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
     values = list(map(compat.read, variables))
     remedy = "Hold every weight in a layer that the model lists, and leave load_weights as Keras has it."
-    with tempfile.TemporaryDirectory() as folder, Stash() as stash:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as on_exit:
+        on_exit.callback(compat.finalize_state, model)
+        stash = on_exit.enter_context(Stash())
         stash.add(variables)
         try:
             weights.save_weights(model, Path(folder) / f"trial{suffix}")
@@ -190,10 +193,8 @@ def _why_data_is_inexact(trial: Scratch, train: Any, source: Source) -> str | No
 
     if source.data is train and isinstance(source, sources.IteratorSource):
         return trial.source(train, epoch=1).why_inexact()
-    if isinstance(source, sources.DatasetSource):
-        reshuffles = any("Shuffle" in kind for kind, _, _ in compat.dataset_stages(source.data))
-        if reshuffles or source.why_inexact():
-            return source.why_inexact()
+    if isinstance(source, sources.DatasetSource) and (source.reshuffles() or source.why_inexact()):
+        return source.why_inexact()
     if isinstance(source, sources.IndexedSource) and loading.uses_threads(source.data):
         return source.why_inexact() if first_batches(0) != first_batches(1) else None
     if first_batches(0) != first_batches(0):

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, compat
+from tftrain import arguments, compat, freezing
 from tftrain.compat import keras
 from tftrain.data import batches
 from tftrain.data.seeds import borrowed_globals
 from tftrain.data.sources import Source
+from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater
 from tftrain.loop import Loop
@@ -29,12 +30,14 @@ from tftrain.trainer import Trainer
 class Scratch:
     def __init__(self, trainer: Trainer, stash: Stash, batch_size: int) -> None:
         self.trainer, self.stash, self._batch_size = trainer, stash, batch_size
-        self._own_optimizers = {n: value for n, value in vars(trainer.model).items() if compat.is_optimizer(value)}
+        self._own_optimizers = {
+            n: value for n, value in vars(trainer.model).items() if compat.is_keras_optimizer(value)
+        }
 
     def source(self, data: Any, epoch: int = 0) -> Source:
         """The data as the trainer would read it. No epoch hook of the data is called."""
         loop = self.twin(unpack=self.trainer._loop.run.options.unpack)._loop
-        loop.run.progress.epoch = epoch
+        loop.run.progress.epoch, loop.supply.preprocesses = epoch, True
         request = Request(train=data, batch_size=self._batch_size, max_steps=1)
         loop.supply.build_model(request, "train")
         setup = loop.run.setup
@@ -56,19 +59,24 @@ class Scratch:
         plain = {"callbacks": [hooks], "saving": Saving(), "on_nan": "raise", "seed": options.seed or 0}
         options = dataclasses.replace(options, **{**quiet, **plain, **changes})
         vars(twin.model).update({name: self._copy(own) for name, own in self._own_optimizers.items()})
-        twin._updaters = {}
-        for name, updater in trainer._updaters.items():
-            half_precision = updater.scales_loss
-            twin._updaters[name] = Updater(self._copy(updater.given), twin._replicas, 1, half_precision)
-            twin._updaters[name].stands_for = updater.given
-            twin._updaters[name].accumulate_over(options.accumulate)
-        twin._loop = Loop(Run(twin._set_up(trainer._given_loss, twin.optimizer, options), options))
+        learner = trainer._learner
+        copies = {name: self._copy(updater.given) for name, updater in learner.updaters.items()}
+        twin._learner = Learner(twin, options.objective(learner.objective.loss, copies.get("")))
+        twin._learner.models.update(learner.models)
+        for name, updater in learner.updaters.items():
+            if name:
+                twin._learner.updaters[name] = Updater(
+                    copies[name], twin._learner.replicas, updater.loss_scale.is_wrapped
+                )
+            twin._learner.updaters[name].stands_for = updater.given
+        twin._loop = Loop(Run(twin._learner, options))
+        twin._loop.supply.preprocesses = False  # It is given batches that have been read.
         twin._record_settings()
         return twin
 
     def _copy(self, optimizer: Any) -> Any:
         inner = compat.inner_optimizer(optimizer)
-        with self.trainer._replicas.scope():
+        with self.trainer._learner.replicas.scope():
             twin = compat.clone_optimizer(inner, same_rate=True)
             return twin if inner is optimizer else keras.mixed_precision.LossScaleOptimizer(twin)
 
@@ -77,11 +85,16 @@ class Scratch:
 def scratch(trainer: Trainer, batch_size: int) -> Iterator[Scratch]:
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a tftrain.Trainer; got {arguments.describe(trainer)}.")
-    if trainer._replicas.workers.count > 1:
+    if trainer._learner.replicas.workers.count > 1:
         raise ValueError("Run the diagnostics in one process, not on several workers.")
     trainer._training_loop()
     held = vars(trainer.model)
-    names = ["optimizer", "history", "stop_training", *(n for n, value in held.items() if compat.is_optimizer(value))]
+    names = [
+        "optimizer",
+        "history",
+        "stop_training",
+        *(n for n, value in held.items() if compat.is_keras_optimizer(value)),
+    ]
     before = {name: held[name] for name in names if name in held}
     flags = [(layer, layer.trainable) for layer, _ in trainer._loop.run.frozen]
     try:
@@ -93,7 +106,7 @@ def scratch(trainer: Trainer, batch_size: int) -> Iterator[Scratch]:
             held.pop(name, None)
         held.update(before)
         for layer, trainable in flags:
-            compat.set_trainable_alone(layer, trainable)
+            freezing.set_trainable(layer, trainable)
 
 
 def read(source: Source, limit: int) -> Iterator[tuple[Any, Any, Any]]:
@@ -110,9 +123,11 @@ def latest_loss_reader(losses: list[float]) -> Callable[[Trainer], None]:
 
     def record(twin: Trainer) -> None:
         means = twin._loop.run.progress.means
-        total = means.latest["loss"] * means.samples if "loss" in means.latest else means.sums.get("loss")
-        if total is not None:
+        if "loss" in means.latest:  # A model's own step logs a running mean.
+            total = means.latest["loss"] * means.samples
             losses.append((total - before[0]) / (means.samples - before[1]))
             before[:] = total, means.samples
+        else:
+            losses.extend(twin._loop.calls.latest.get("loss", np.zeros(0)).tolist())
 
     return record

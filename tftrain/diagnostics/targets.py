@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tftrain import compat
-from tftrain.engine import outputs
+from tftrain.engine.outputs import Outputs
 from tftrain.trainer import Trainer
 
 Problem = tuple[str, str, str]
@@ -16,19 +16,24 @@ Problem = tuple[str, str, str]
 
 def problems(trainer: Trainer, x: Any, all_targets: list[Any]) -> Iterator[Problem]:
     """The kind, the message and the remedy of each."""
-    if trainer._loss is None or trainer._loss.takes_all_outputs or trainer._overrides("train_step"):
+    if (
+        trainer._learner.loss is None
+        or trainer._learner.loss.takes_all_outputs
+        or trainer._learner.overrides("train_step")
+    ):
         return
-    named = outputs.named_outputs(trainer.model, trainer.model(x, training=False))
-    for name, loss in outputs.per_output("loss", trainer._loss.given, named).items():
+    named = Outputs(trainer.model, trainer.model(x, training=False))
+    for path, loss in named.assign("loss", trainer._learner.loss.given).items():
+        name = named.name(path)
         kind = getattr(loss, "__name__", type(loss).__name__).lower()
-        if "crossentropy" in kind:
+        if "crossentropy" in kind and "generalized" not in kind and compat.is_stock(loss):
             config = loss.get_config() if hasattr(loss, "get_config") else {}
-            last = trainer.model.layers[-1] if len(named) == 1 and trainer.model.layers else None
+            last = trainer.model.layers[-1] if len(named.paths) == 1 and trainer.model.layers else None
             linear = getattr(getattr(last, "activation", None), "__name__", None) == "linear"
-            yield from _logits(name, named[name], "binary" in kind, config.get("from_logits", False), linear)
-            given = [outputs.per_output("y", y, named)[name] for y in all_targets]
+            yield from _logits(name, named[path], "binary" in kind, config.get("from_logits", False), linear)
+            given = [named.pick("y", y, path) for y in all_targets]
             labels = np.concatenate([np.ravel(getattr(y, "flat_values", y)) for y in given])
-            classes = named[name].shape[-1] if "sparse" in kind else None
+            classes = named[path].shape[-1] if "sparse" in kind else None
             yield from _labels(name, labels[labels != config.get("ignore_class")], classes)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,32 +15,58 @@ from tftrain.compat import keras
 from tftrain.data import batches
 from tftrain.data.batches import Batch
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import outputs, steps
-from tftrain.engine.setup import Setup
+from tftrain.engine import metrics, outputs, steps
+from tftrain.engine.learner import Learner, unique
+from tftrain.engine.loss import Term
+from tftrain.engine.outputs import Outputs
+from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater
 from tftrain.errors import warn
 
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
+
+class Counters(NamedTuple):
+    """What a step is told beside its batch."""
+
+    samples: Any
+    epoch: Any
+    step: Any
+
+
+class Handover(NamedTuple):
+    """One call of `minimize` or `apply_gradients`, without the variables that got no gradient."""
+
+    updater: Updater
+    variables: list[Any]
+    slot: int
+
+
+_COUNTERS = Counters(tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int64))
 
 
 class Forward:
     """Calling it gives the logged values, the gradients summed over the replicas, and finiteness probes.
 
-    It changes no trainable weight, unless the model has a `train_step` of its own.
+    It updates no weight, unless the model has a `train_step` of its own.
     """
 
     def __init__(
-        self, setup: Setup, training: bool, batch: Batch, shapes: Sequence[batches.Shape] | None, xla: bool = False
+        self,
+        learner: Learner,
+        training: bool,
+        batch: Batch,
+        shapes: Sequence[batches.Shape] | None,
+        xla: bool = False,
+        dense: bool = False,
     ) -> None:
         """Traces for `shapes`; without them it stays eager, and runs `batch` once to no effect."""
-        self._setup, self.training, self._layout = setup, training, batch.form.layout
-        self.own_step = setup.uses_models_step(training)
-        self.names: list[str] = []
-        self.updates: list[tuple[Updater, list[Any]]] = []
+        self._learner, self.training, self._layout, self._dense = learner, training, batch.form.layout, dense
+        self.own_step = learner.uses_models_step(training)
+        self.columns: list[str] = []  # The name of each value. Those of one name are averaged, and then added.
+        self.updates: list[Handover] = []
         self.probed: list[str] = []  # What each probe looks at, outputs first.
         self.outputs = 0
         self.without_gradient: list[str] = []
-        self._handed_variables: list[tuple[Updater, list[Any]]] = []
+        self._offered: list[Handover] = []
         self._logged: dict[str, Any] = {}
         self.graph: Any = None
         self._function: Any = self._run
@@ -47,33 +74,29 @@ class Forward:
             self.written = self._dry_run(batch)
         else:
             self.specs = [batches.with_shape(*pair) for pair in zip(batch.form.dtypes, shapes, strict=True)]
-            # XLA needs bounds for a recurrent layer's loop. Only Keras 3 with fixed shapes has them unasked.
-            bounded = compat.KERAS_3 and all(None not in shape for shape in shapes)
-            traced = tf.function(self._run, autograph=False, jit_compile=(xla and not bounded) or None)
-            self._function = traced.get_concrete_function(self.specs, tf.TensorSpec([], tf.int32))
+            traced = tf.function(
+                self._run, autograph=False, jit_compile=(xla and compat.needs_xla_trace(shapes)) or None
+            )
+            self._function = traced.get_concrete_function(self.specs, _COUNTERS)
             self.graph = self._function.graph
             # Older optimizers use bare handles, so the function does not list their variables.
             used = [*self._function.variables, *self._own_optimizer_variables()]
-            self.written = _written_variables(self.graph, used, [] if self.own_step else setup.weights())
+            by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
+            self.written = [by_handle[id(h)] for h in compat.written_handles(self.graph) if id(h) in by_handle]
         self.running = self._running_values()
         self._logged.clear()
-        for updater, variables in self._handed_variables:
-            setup.cover(updater, variables)
-            updater.trained = _unique_variables(self.updates, updater)
-        if self.own_step and training and "" in setup.updaters:
-            setup.cover(setup.updaters[""], [])
-        if self.without_gradient:
-            warn(f"These weights get no gradient, and will not change: {', '.join(self.without_gradient)}.")
+        self._sort_metrics()
+        self._build_optimizers()
 
-    def __call__(self, leaves: Sequence[Any], samples: Any) -> dict[str, Any]:
-        return self._function(list(leaves), samples)
+    def __call__(self, leaves: Sequence[Any], counters: Counters) -> dict[str, Any]:
+        return self._function(list(leaves), counters)
 
     @functools.cached_property
     def has_loops(self) -> bool:
         return any("While" in node.op for node in operations(self.graph))
 
-    def unsaveable_randomness(self) -> str | None:
-        """Why a resumed run would draw other random numbers in the step, and the remedy."""
+    def unsaveable_state(self) -> str | None:
+        """Why a resumed run would not go on as an uninterrupted one, and the remedy."""
         for node in operations(self.graph) if self.graph else ():
             if draws_without_state(node):
                 return (
@@ -82,67 +105,96 @@ class Forward:
                 )
         return None
 
-    def results(self) -> dict[str, Any]:
-        """The metrics so far. A model's own step returns what it wants logged."""
-        return {} if self.own_step else self._setup.metrics.results(self.written)
+    def _sort_metrics(self) -> None:
+        """Into those whose result the compiled loop computes, and those that may have collected rows in Python."""
+        learner, written = self._learner, set(map(id, self.written))
+        ours = learner.metrics.objects()
+        calls_python = bool(ours) and (self.graph is None or any("PyFunc" in n.op for n in operations(self.graph)))
+        fed = {
+            name: metric
+            for name, metric in learner.models_metrics().items()
+            if any(id(compat.copies(variable)[0]) in written for variable in metric.variables)
+        }
+        self.python_metrics = {
+            n: metric for n, metric in ours.items() if calls_python and not compat.is_stock(type(metric))
+        }
+        self.metrics = {name: metric for name, metric in {**fed, **ours}.items() if name not in self.python_metrics}
+        if self.own_step:  # It returns what it wants logged.
+            self.metrics, self.python_metrics = {}, {}
 
-    def _run(self, leaves: list[Any], samples: Any) -> dict[str, Any]:
-        setup, replicas = self._setup, self._setup.replicas
-        seeds = setup.random_states() if replicas.count > 1 else []
+    def names(self) -> list[str]:
+        """What the step logs, as far as can be told before it has run."""
+        return [*self.columns, *metrics.as_floats(metrics.results(self.metrics)), *self.python_metrics]
+
+    def _build_optimizers(self) -> None:
+        learner = self._learner
+        for updater, variables, slot in self._offered:
+            learner.build_optimizer(updater, variables, slots=(slot + 1) * learner.accumulates)
+            updater.trained = unique(
+                v for update in self.updates if update.updater is updater for v in update.variables
+            )
+        if self.own_step and self.training and "" in learner.updaters:
+            learner.build_optimizer(learner.updaters[""], [])
+        if self.without_gradient:
+            warn(f"These weights get no gradient, and will not change: {', '.join(self.without_gradient)}.")
+
+    def _run(self, leaves: list[Any], counters: Counters) -> dict[str, Any]:
+        learner, replicas = self._learner, self._learner.replicas
+        seeds = learner.random_states() if replicas.count > 1 else []
         statistics = self._batch_statistics()
         compat.shift_seeds(seeds, replicas.ids, +1)
-        result = replicas.run(lambda: self._on_replica(leaves, samples, statistics))
+        with compat.losses_of_one_device() if replicas.strategy else contextlib.nullcontext():
+            result = replicas.run(lambda: self._on_replica(leaves, counters, statistics))
         compat.shift_seeds(seeds, replicas.ids, -1)
         for variable, mean in zip(statistics, replicas.first(result.pop("statistics")), strict=True):
             compat.write(variable, mean)
         # Metrics see the whole batch, so that those that do not add up match one device too.
         for given in result.pop("for_metrics"):
-            joined = tf.nest.map_structure(lambda v: v if v is None else replicas.join(v, samples), given)
-            setup.metrics.update(*joined)
+            joined = tf.nest.map_structure(lambda v: v if v is None else replicas.join(v, counters.samples), given)
+            learner.metrics.update(*joined)
         gradients = result.pop("gradients")
         return {**replicas.first(result), "gradients": gradients}
 
-    def _on_replica(self, leaves: list[Any], samples: Any, statistics: list[Any]) -> dict[str, Any]:
-        setup = self._setup
-        leaves, shard = setup.replicas.split(leaves, samples)
-        handed = steps.current.handed = steps.Handed(shard, self.training)
+    def _on_replica(self, leaves: list[Any], counters: Counters, statistics: list[Any]) -> dict[str, Any]:
+        learner = self._learner
+        leaves = [tf.sparse.to_dense(v) if self._dense and isinstance(v, tf.SparseTensor) else v for v in leaves]
+        leaves, shard = learner.replicas.split(leaves, counters.samples)
+        context = steps.current.context = steps.StepContext(shard, self.training, counters.epoch, counters.step)
         try:
             returned = self._call_step(*batches.rebuild(self._layout, iter(leaves)))
         finally:
-            steps.current.handed = None
-        logs = self._checked_logs({**returned, **handed.parts}, handed)
-        gradients = self._note_updates(handed.updates)
-        named = {} if handed.prediction is None else outputs.named_outputs(setup.model, handed.prediction)
-        probes = {f"the model's output {name!r}": value for name, value in named.items()}
+            steps.current.context = None
+        terms = self._checked_logs(returned, context)
+        gradients, weights = self._note_updates(context)
+        named = Outputs(learner.model, context.prediction)
+        paths = [] if context.prediction is None else named.paths
+        probes = {f"the model's output {named.name(path)!r}": named[path] for path in paths}
         self.outputs = len(probes)
-        probes["the loss"] = [
-            *handed.losses,
-            *(v for name, v in logs.items() if name == "loss" or self.own_step),
-        ]
+        probes["the loss"] = [*context.losses, *(v for name, v in returned.items() if name == "loss" or self.own_step)]
         self.probed = list(probes)
-        dtype = "float64" if setup.float_dtype() == "float64" else "float32"
-        means = [shard.weigh(tf.reduce_mean(tf.cast(value, dtype))) for value in logs.values()]
+        dtype = "float64" if learner.float_dtype() == "float64" else "float32"
+        means = [shard.weigh(tf.reduce_mean(tf.cast(term.value, dtype))) for term in terms]
         numbers = tf.stack([*means, *(tf.cast(probe(value), dtype) for value in probes.values())])
         local_statistics = [shard.weigh(tf.identity(compat.tf_variable(v))) for v in statistics]
         numbers, gradients, local_statistics = shard.total((numbers, gradients, local_statistics))
-        by_loss = handed.mass is not None and not any(map(setup.overridden, ("train_step", "compute_loss")))
+        counts = tf.cast(tf.stack([term.count for term in terms]), dtype)
         return {
-            "values": tf.cast(numbers[: len(means)], tf.float64),
+            "values": tf.cast(tf.concat([numbers[: len(means)], counts], 0), tf.float64),
             "probes": numbers[len(means) :],
             "gradients": gradients,
-            "mass": tf.cast(handed.mass if by_loss else samples, tf.float32),
+            "counts": weights,
             "statistics": local_statistics,
-            "for_metrics": handed.for_metrics if setup.metrics.wanted else [],
+            "for_metrics": context.for_metrics if learner.metrics.wanted else [],
         }
 
     def _call_step(self, x: Any, y: Any, sample_weight: Any) -> Mapping[str, Any]:
-        setup = self._setup
+        learner = self._learner
         name = "train_step" if self.training else "val_step"
         if self.own_step:
-            step = setup.model.train_step if self.training else setup.model.test_step
+            step = learner.model.train_step if self.training else learner.model.test_step
             returned = compat.autograph(step)(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
         else:
-            returned = compat.autograph(getattr(setup.steps, name))(x, y, sample_weight)
+            returned = compat.autograph(getattr(learner.steps, name))(x, y, sample_weight)
         if tf.is_tensor(returned):
             return {"loss": returned}
         if not isinstance(returned, Mapping) or not returned:
@@ -150,24 +202,27 @@ class Forward:
         nested = [value if isinstance(value, Mapping) else {key: value} for key, value in returned.items()]
         return {key: value for values in nested for key, value in values.items()}
 
-    def _checked_logs(self, logs: dict[str, Any], handed: steps.Handed) -> dict[str, Any]:
+    def _checked_logs(self, logs: Mapping[str, Any], context: steps.StepContext) -> list[Term]:
+        """One for each column."""
         for name, value in logs.items():
             if not isinstance(name, str) or name == "learning_rate" or tf.nest.is_nested(value):
                 raise ValueError(f"A step cannot log {name!r}: it needs a free name, and a tensor as its value.")
-        if self._setup.metrics.wanted and not handed.for_metrics and not self.own_step:
+        if self._learner.metrics.wanted and not context.for_metrics and not self.own_step:
             raise ValueError(
                 "metrics= is given, but the step does not feed them. Call self.update_metrics(y, prediction) "
                 "in your train_step and val_step."
             )
-        self.names = sorted(logs, key=lambda name: name != "loss")
-        self._logged = {name: logs[name] for name in self.names}
-        return dict(self._logged)
+        others = {name: Term(value, context.samples()) for name, value in logs.items() if name != "loss"}
+        columns = [("loss", term) for term in context.terms_of(logs["loss"])] if "loss" in logs else []
+        columns += {**others, **context.parts}.items()
+        self.columns, self._logged = [name for name, _ in columns], dict(logs)
+        return [term for _, term in columns]
 
     def _running_values(self) -> set[str]:
         """The logged values that are a metric's result already, and must not be averaged again."""
-        handles = {id(c.handle) for variable in self._setup.metric_variables() for c in compat.copies(variable)}
+        handles = {id(c.handle) for variable in self._learner.metric_variables() for c in compat.copies(variable)}
         if self.graph is None:
-            return set(self.names) if self.own_step and handles else set()
+            return set(self.columns) if self.own_step and handles else set()
         pending = [op for outer, inner in self.graph.captures if id(outer) in handles for op in inner.consumers()]
         reached = set()
         while pending:
@@ -176,42 +231,51 @@ class Forward:
                 pending += [consumer for output in op.outputs for consumer in output.consumers()]
         return {name for name, value in self._logged.items() if getattr(value, "op", None) in reached}
 
-    def _note_updates(self, updates: list[steps.Update]) -> list[list[Any]]:
-        self._handed_variables = [(update.updater, update.variables) for update in updates]
-        pairs = [list(zip(update.gradients, update.variables, strict=True)) for update in updates]
-        self.without_gradient = [compat.variable_name(v) for group in pairs for g, v in group if g is None]
-        kept = [[(g, v) for g, v in group if g is not None] for group in pairs]
-        self.updates = [(u.updater, [v for _, v in group]) for u, group in zip(updates, kept, strict=True)]
-        if updates and not self.training:
+    def _note_updates(self, context: steps.StepContext) -> tuple[list[list[Any]], list[Any]]:
+        """The gradients of each of `updates`, and its weight under `accumulate`."""
+        self._offered = [Handover(update.updater, update.variables, update.slot) for update in context.updates]
+        self.updates, gradients, counts = [], [], []
+        for update in context.updates:
+            kept = [pair for pair in zip(update.gradients, update.variables, strict=True) if pair[0] is not None]
+            if kept:
+                self.updates.append(Handover(update.updater, [variable for _, variable in kept], update.slot))
+                gradients.append([gradient for gradient, _ in kept])
+                counts.append(context.count() if update.count is None else update.count)
+            elif update.count is None:  # Of a loss in several slots, one may be a constant.
+                self.updates.clear()
+                break
+        reached = {id(variable) for update in self.updates for variable in update.variables}
+        offered = unique(variable for update in self._offered for variable in update.variables)
+        self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]
+        if context.updates and not self.training:
             raise ValueError("val_step must not hand over gradients.")
-        if self.training and not self.own_step and not (kept and all(kept)):
+        if self.training and not self.own_step and not self.updates:
             raise ValueError(
                 "train_step handed over no gradient. Call self.minimize(tape, loss), with a loss that depends "
                 "on the variables, and do not call the optimizer yourself."
             )
-        return [[gradient for gradient, _ in group] for group in kept]
+        return gradients, counts
 
     def _batch_statistics(self) -> list[Any]:
         """BatchNorm's moving statistics, which would drift apart between replicas."""
-        if self._setup.replicas.count == 1 or not self.training:
+        if self._learner.replicas.count == 1 or not self.training:
             return []
-        layers = [layer for layer in self._setup.layers() if hasattr(layer, "moving_variance")]
+        layers = [layer for layer in self._learner.layers() if hasattr(layer, "moving_variance")]
         return [v for layer in layers if layer.trainable for v in (layer.moving_mean, layer.moving_variance)]
 
     def _own_optimizer_variables(self) -> list[Any]:
         """Of the optimizers that a model holds for its own `train_step`."""
-        held = list(vars(self._setup.model).values()) if self.own_step else []
+        held = list(vars(self._learner.model).values()) if self.own_step else []
         held += [item for value in held if isinstance(value, (list, tuple)) for item in value]
         held += [item for value in held if isinstance(value, dict) for item in value.values()]
-        return [v for value in held if compat.is_optimizer(value) for v in compat.optimizer_variables(value)]
+        return [v for value in held if compat.is_keras_optimizer(value) for v in compat.optimizer_variables(value)]
 
     def _dry_run(self, batch: Batch) -> list[Any]:
-        setup = self._setup
+        learner = self._learner
 
         def changeable() -> list[Any]:
-            found = [v for v in setup.weights() if self.own_step or not v.trainable]
-            found += self._own_optimizer_variables()
-            return [compat.tf_variable(v) for v in (*found, *setup.random_states(), *setup.metric_variables())]
+            found = [*learner.weights(), *self._own_optimizer_variables()]
+            return [compat.tf_variable(v) for v in (*found, *learner.random_states(), *learner.metric_variables())]
 
         before = {id(variable): variable.read_value() for variable in changeable()}
 
@@ -220,15 +284,16 @@ class Forward:
             before[id(variable)] = variable.read_value()
             return variable
 
-        with tf.variable_creator_scope(note_first_value):
-            self._run(batch.leaves, tf.constant(batch.form.samples))
+        zero = tf.constant(0, tf.int64)
+        with tf.variable_creator_scope(note_first_value), Stash() as stash:
+            stash.add_metrics(known := learner.metric_objects())
+            self._run(batch.leaves, Counters(tf.constant(batch.form.samples), zero, zero))
+        for metric in learner.metric_objects():
+            if not any(metric is other for other in known):
+                metric.reset_state()
         for variable in changeable():
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
         return changeable()
-
-
-def _unique_variables(updates: list[tuple[Updater, list[Any]]], updater: Updater) -> list[Any]:
-    return list({id(v): v for owner, variables in updates if owner is updater for v in variables}.values())
 
 
 def probe(values: Any) -> Any:
@@ -237,17 +302,3 @@ def probe(values: Any) -> Any:
     flat = [v for v in tf.nest.flatten(flat, expand_composites=True) if tf.is_tensor(v) and v.dtype.is_floating]
     sums = [tf.cast(tf.reduce_sum(outputs.full_precision(value)), tf.float32) for value in flat]
     return tf.add_n(sums) if sums else tf.constant(0.0)
-
-
-def _written_variables(graph: Any, used: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
-    """The variables that a traced function may assign, in the order in which it first uses them."""
-    by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
-    for weight in weights:  # Loops and branches take the weights that they only read, too.
-        if getattr(weight, "trainable", False):
-            for replica_copy in compat.copies(weight):
-                by_handle.pop(id(replica_copy.handle), None)
-    return [
-        by_handle[id(outer)]
-        for outer, inner in graph.captures
-        if id(outer) in by_handle and any(op.type not in _READS for op in inner.consumers())
-    ]

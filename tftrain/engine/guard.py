@@ -1,112 +1,222 @@
-"""One training step under the guard: a batch with a non-finite loss or gradient changes nothing."""
+"""One training step under the guard: no batch leaves a non-finite value behind, and a rejected one changes nothing.
+
+To check an update, the step has to keep a copy of every weight and slot, and read them all again. It is spared that
+where the update cannot overflow: with an ordinary optimizer, and gradients of an ordinary size. A batch with larger
+ones is held back as SUSPECT, for the careful form of the step to decide.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.engine.forward import Forward, probe
-from tftrain.engine.setup import Setup
+from tftrain.engine import outputs
+from tftrain.engine.forward import Counters, Forward, probe
+from tftrain.engine.learner import Learner, unique
+from tftrain.engine.updates import Updater, current_rate
 
-# The columns of a step's record. The logged values follow them.
+# The columns of a step's record. The logged values follow them, and then what each is a mean over.
 STATUS, CULPRIT, RATE, VALUES = range(4)
-GOOD, BAD, NOT_RUN = range(3)
+GOOD, BAD, NOT_RUN, SUSPECT = range(4)
+
+# Within these bounds no update adds 1e31 to anything, and less than that cannot make a finite float32 infinite.
+_ORDINARY_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+_MAX_SQUARED_NORM, _MAX_RATE, _MIN_EPSILON = 1e20, 1e3, 1e-12
 
 
-class Orders(NamedTuple):
+class Controls(NamedTuple):
     """What the loop tells one step. They are floats, which a GPU can use without waiting for the host."""
 
-    rate: Any
     ends_group: Any
     bad_in_a_row: Any
     patience: Any  # After this many bad batches in a row, the steps of the call do nothing.
+    rates: Sequence[Any]  # Of a per-step schedule.
 
 
 class GuardedStep:
-    def __init__(self, setup: Setup, forward: Forward, accumulates: bool, sets_rate: bool, xla: bool) -> None:
-        self._setup, self._forward = setup, forward
-        self._accumulates, self._sets_rate, self._xla = accumulates, sets_rate, xla
+    def __init__(self, learner: Learner, forward: Forward, xla: bool, careful: bool) -> None:
+        self._learner, self._forward, self._xla = learner, forward, xla
+        self._updaters = unique(update.updater for update in forward.updates)
+        self._careful = careful or not all(map(_is_ordinary, self._updaters))
+        self._updated = unique(map(compat.tf_variable, self._touched(self._updaters))) if self._careful else []
+        # A metric may be NaN for a sound batch, and a running minimum may begin at infinity.
+        metrics = set() if forward.own_step else {id(c) for v in learner.metric_variables() for c in compat.copies(v)}
+        self._checked = [v for v in forward.written if id(v) not in metrics and v.dtype.is_floating and _is_finite(v)]
 
     def suspects(self) -> list[str]:
         """What each value of the CULPRIT column stands for."""
-        forward = self._forward
-        if forward.own_step:
-            return [*forward.probed, *(f"the update of {compat.variable_name(v)}" for v in forward.written)]
-        names = [compat.variable_name(variable) for _, variables in forward.updates for variable in variables]
-        return [*forward.probed, *(f"the gradient of {name}" for name in names)]
+        names = [compat.variable_name(v) for update in self._forward.updates for v in update.variables]
+        named = {id(compat.tf_variable(v)): v for v in (*self._learner.weights(), *self._touched(self._updaters))}
+        changed = [compat.variable_name(named.get(id(v), v)) for v in (*self._checked, *self._updated)]
+        gradients, updates = (
+            (f"the gradient of {name}" for name in names),
+            (f"the update of {name}" for name in changed),
+        )
+        return [*self._forward.probed, *gradients, *updates]
 
-    def __call__(self, leaves: Sequence[Any], samples: Any, orders: Orders) -> tuple[Any, Any]:
+    def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Any]:
         """The step's record, and the new count of bad batches in a row."""
-        forward, main = self._forward, self._setup.updaters.get("")
+        forward = self._forward
         if not forward.training:
-            values = forward(leaves, samples)["values"]
-            return tf.concat([tf.zeros([VALUES], tf.float64), values], 0), orders.bad_in_a_row
-        alive = orders.bad_in_a_row < orders.patience
-        if main is not None and self._sets_rate:
-            compat.write(compat.rate_source(main.optimizer), tf.where(alive, orders.rate, main.rate()))
-        rate = tf.constant(float("nan")) if main is None else main.rate()
+            values = forward(leaves, counters)["values"]
+            return tf.concat([tf.zeros([VALUES], tf.float64), values], 0), controls.bad_in_a_row
+        alive = controls.bad_in_a_row < controls.patience
+        rate = self._set_rates(controls.rates, alive)
         before = [variable.read_value() for variable in forward.written]
-        result = forward(leaves, samples)
+        result = forward(leaves, counters)
 
-        watched = [[variable.read_value() for variable in forward.written]] if forward.own_step else []
-        watched += self._setup.replicas.first(result["gradients"])
-        probes = [tf.stack([probe(value) for value in group]) for group in watched if group]
-        finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *probes], 0))
-        sound = [tf.reduce_all(tf.math.is_finite(group)) for group in probes]
-        excused = [updater.may_overflow() for updater, _ in forward.updates] or [False] * len(sound)
-        good = alive & finite[forward.outputs]
-        for is_sound, is_excused in zip(sound, excused, strict=True):
-            good &= is_sound | is_excused
-        bad_in_a_row = tf.where(good, 0.0, orders.bad_in_a_row + 1)
+        sizes = [tf.stack(list(map(self._size, group))) for group in self._learner.replicas.first(result["gradients"])]
+        sound = [tf.reduce_all(tf.math.is_finite(group)) for group in sizes]
+        written = _probes(self._checked)
+        good = alive & tf.math.is_finite(result["probes"][forward.outputs]) & tf.reduce_all(tf.math.is_finite(written))
+        good, suspect = self._judge(good, sizes, sound)
+        updated = _probes([])
+        if self._careful:
+            good, updated = self._try_update(result, good, sound)
+        else:
+            self._update(result, good, sound)
+        self._undo_unless(good, forward.written, before)
 
-        self._undo_unless(good, before)
-        self._update(result, good, sound, (orders.ends_group > 0) & (bad_in_a_row < orders.patience))
-        status = tf.where(good, float(GOOD), tf.where(alive, float(BAD), float(NOT_RUN)))
-        culprit = tf.argmin(tf.cast(finite, tf.float32))
-        head = tf.stack([tf.cast(value, tf.float64) for value in (status, culprit, rate)])
+        bad_in_a_row = tf.where(suspect, controls.patience, tf.where(good, 0.0, controls.bad_in_a_row + 1))
+        for updater in self._updaters:
+            own = [
+                is_sound for update, is_sound in zip(forward.updates, sound, strict=True) if update.updater is updater
+            ]
+            updater.loss_scale.adjust(good, tf.reduce_all(own))
+            if self._learner.accumulates:
+                ends_group = (controls.ends_group > 0) & (bad_in_a_row < controls.patience)
+                self._apply_accumulated(updater, ends_group)
+        status = tf.where(
+            good, float(GOOD), tf.where(suspect, float(SUSPECT), tf.where(alive, float(BAD), float(NOT_RUN)))
+        )
+        finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *sizes, written, updated], 0))
+        head = tf.stack(
+            [tf.cast(value, tf.float64) for value in (status, tf.argmin(tf.cast(finite, tf.float32)), rate)]
+        )
         return tf.concat([head, result["values"]], 0), bad_in_a_row
 
-    def _update(self, result: dict[str, Any], good: Any, sound: list[Any], ends_group: Any) -> None:
-        updates = zip(self._forward.updates, result["gradients"], sound, strict=False)
-        for (updater, variables), gradients, is_sound in updates:
-            if self._accumulates:
-                touched = updater.accumulators()
-                self._when(good & is_sound, touched, updater.accumulate, gradients, variables, result["mass"])
+    def _set_rates(self, rates: Sequence[Any], alive: Any) -> Any:
+        """Returns the run's rate."""
+        optimizers = self._learner.rate.optimizers
+        for optimizer, rate in zip(optimizers, rates, strict=False):
+            compat.write(compat.rate_source(optimizer), tf.where(alive, rate, current_rate(optimizer)))
+        return current_rate(optimizers[0]) if optimizers else tf.constant(float("nan"))
+
+    def _size(self, gradient: Any) -> Any:
+        """Finite if the gradient is. The sum of squares, which costs the same, also tells whether it is large."""
+        if self._careful:
+            return probe(gradient)
+        values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+        return tf.cast(tf.nn.l2_loss(outputs.full_precision(values)), tf.float32)
+
+    def _judge(self, good: Any, sizes: list[Any], sound: list[Any]) -> tuple[Any, Any]:
+        """Whether the gradients leave the batch good, and whether they make it a suspect."""
+        doubtful = tf.constant(False)
+        for update, size, is_sound in zip(self._forward.updates, sizes, sound, strict=True):
+            overflowed = ~is_sound & update.updater.loss_scale.may_overflow()
+            if self._careful:
+                good &= is_sound | overflowed
             else:
-                touched = [*variables, *updater.variables()]
-                self._when(good & is_sound, touched, updater.apply, gradients, variables, self._xla)
-            updater.adjust_loss_scale(good, is_sound)
-        for updater in dict(self._forward.updates) if self._accumulates else ():
-            touched = [*updater.trained, *updater.variables(), *updater.accumulators()]
-            self._when(ends_group & (updater.mass > 0), touched, updater.apply_accumulated)
+                total = tf.reduce_sum(size)
+                good &= ~tf.math.is_nan(total) | overflowed
+                doubtful |= ~overflowed & ~((total < _MAX_SQUARED_NORM) & _has_ordinary_rates(update.updater))
+        return good & ~doubtful, good & doubtful
+
+    def _update(self, result: dict[str, Any], good: Any, sound: list[Any]) -> None:
+        updates, counted = self._forward.updates, set()
+        for (updater, variables, slot), gradients, count in zip(
+            updates, result["gradients"], result["counts"], strict=True
+        ):
+            # An overflow in one part of a loss leaves all of it out.
+            passes = good & tf.reduce_all([s for u, s in zip(updates, sound, strict=True) if u.updater is updater])
+            if self._learner.accumulates:
+                sums, again = updater.accumulator, (updater, slot) in counted
+                self._when(passes, sums.variables(), sums.add, slot, gradients, variables, count, again)
+                counted.add((updater, slot))
+            else:
+                self._when(passes, self._touched([updater]), updater.apply, gradients, variables, self._xla)
+
+    def _try_update(self, result: dict[str, Any], good: Any, sound: list[Any]) -> tuple[Any, Any]:
+        """Update, look at the result, and undo it unless it is finite. Returns the verdict and the probes."""
+        sums = [compat.tf_variable(v) for updater in self._updaters for v in updater.accumulator.variables()]
+        before, sums_before = ([v.read_value() for v in group] for group in (self._updated, sums))
+        self._update(result, good, sound)
+        for updater in self._updaters if self._learner.accumulates else ():
+            # A trial: a sum that could not be applied would spoil its whole group, and the blame would come late.
+            self._when(good & updater.accumulator.holds_any(), self._touched([updater]), updater.apply_means)
+        probes = _probes(self._updated)
+        good &= tf.reduce_all(tf.math.is_finite(probes))
+        self._undo_unless(good & (not self._learner.accumulates), self._updated, before)
+        self._undo_unless(good, sums, sums_before)
+        return good, probes
+
+    def _apply_accumulated(self, updater: Updater, ends_group: Any) -> None:
+        touched = [*self._touched([updater]), *updater.accumulator.variables()]
+        self._when(ends_group & updater.accumulator.holds_any(), touched, updater.apply_accumulated)
+
+    @staticmethod
+    def _touched(updaters: Sequence[Updater]) -> list[Any]:
+        return [v for u in updaters for v in (*u.changeable(), *u.variables(), *u.unlisted_variables())]
 
     def _when(self, condition: Any, touched: Sequence[Any], change: Callable[..., None], *args: Any) -> None:
         """Make a change to the `touched` variables if `condition` holds."""
         if self._xla:
             # XLA fuses the choice into the update, and a branch would make a GPU wait for the host.
-            variables = [compat.tf_variable(variable) for variable in touched]
+            variables = unique(map(compat.tf_variable, touched))
             before = [variable.read_value() for variable in variables]
             change(*args)
-            _select(condition, variables, before)
+            self._undo_unless(condition, variables, before)
         else:
             tf.cond(condition, lambda: change(*args), lambda: None)
 
-    def _undo_unless(self, good: Any, before: list[Any]) -> None:
-        written = self._forward.written
-
+    def _undo_unless(self, keep: Any, variables: Sequence[Any], before: Sequence[Any]) -> None:
         def undo() -> None:
-            for variable, value in zip(written, before, strict=True):
-                variable.assign(value, read_value=False)
+            for variable, value in zip(variables, before, strict=True):
+                compat.write(variable, value)
 
         if self._xla:
-            _select(good, written, before)
-        elif written:
-            tf.cond(good, lambda: None, undo)
+            for variable, value in zip(variables, before, strict=True):
+                variable.assign(tf.where(keep, variable.read_value(), value), read_value=False)
+        elif variables:
+            tf.cond(keep, lambda: None, undo)
 
 
-def _select(keep: Any, variables: Sequence[Any], before: Sequence[Any]) -> None:
-    for variable, value in zip(variables, before, strict=True):
-        variable.assign(tf.where(keep, variable.read_value(), value), read_value=False)
+def _probes(variables: Sequence[Any]) -> Any:
+    return tf.stack([probe(compat.copies(v)[0].read_value()) for v in variables]) if variables else tf.zeros([0])
+
+
+def _is_finite(variable: Any) -> bool:
+    return bool(np.isfinite(probe(variable.read_value())))
+
+
+def _is_ordinary(updater: Updater) -> bool:
+    def is_plain(optimizer: Any) -> bool:
+        decays = [getattr(optimizer, name, 0) for name in ("momentum", "beta_1", "beta_2", "rho")]
+        numbers = [*decays, getattr(optimizer, "epsilon", 1), _weight_decay(optimizer)]
+        if not all(isinstance(n, (int, float)) or compat.is_variable(n) for n in numbers):
+            return False
+        *decays, epsilon, weight_decay = (float(compat.read(n) if compat.is_variable(n) else n) for n in numbers)
+        is_known = compat.is_stock(type(optimizer)) and type(optimizer).__name__ in _ORDINARY_OPTIMIZERS
+        in_range = all(0 <= decay < 1 for decay in decays) and epsilon >= _MIN_EPSILON and weight_decay >= 0
+        return is_known and in_range and not getattr(optimizer, "centered", False)
+
+    def is_free(variable: Any) -> bool:
+        return variable.constraint is None and compat.tf_variable(variable).dtype in (tf.float32, tf.float64)
+
+    return all(map(is_plain, compat.members(updater.optimizer))) and all(map(is_free, updater.trained))
+
+
+def _has_ordinary_rates(updater: Updater) -> Any:
+    """A weight decay of more than the weight itself would let it grow without bound."""
+    members = compat.members(updater.optimizer)
+    decays = [tf.cast(_weight_decay(member), tf.float32) for member in members]
+    rates = [tf.abs(current_rate(member)) for member in members]
+    return tf.reduce_all([(rate < _MAX_RATE) & (rate * decay <= 1) for rate, decay in zip(rates, decays, strict=True)])
+
+
+def _weight_decay(optimizer: Any) -> Any:
+    return 0.0 if getattr(optimizer, "weight_decay", None) is None else optimizer.weight_decay

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain import compat, history
+from tftrain import compat, directions
 from tftrain.arguments import describe
 from tftrain.compat import keras
 from tftrain.engine import outputs
+from tftrain.engine.outputs import Outputs, Path
 
 SCOPE = "tftrain_metrics"
 _TOP_K = re.compile(r"top_?([1-9]\d*)(_acc|_accuracy)?")
@@ -21,85 +22,107 @@ _BY_SHAPE = {"accuracy": "Accuracy", "acc": "Accuracy", "crossentropy": "Crossen
 
 class _Entry(NamedTuple):
     name: str
-    output: str | None  # None: the function gets all targets and outputs, as the loss does.
+    output: Path | None  # None: the function gets all targets and outputs, as the loss does.
     metric: Any
     function: Any
     weighted: bool
+    as_given: bool  # A function of the user's, which gets its arguments untouched.
 
 
 class Metrics:
-    def __init__(self, models: dict[str, Any], plain: Any, weighted: Any, whole_functions: bool) -> None:
-        self._models, self._whole_functions = models, whole_functions
-        self._given = {"metrics": _checked(plain), "weighted_metrics": _checked(weighted)}
+    def __init__(self, model: Any, given: Mapping[str, Any], compiled: Sequence[str], whole_functions: bool) -> None:
+        """`given` has the "metrics" and the "weighted_metrics". Those in `compiled` follow `compile`'s rules."""
+        self._model, self._compiled, self._whole_functions = model, compiled, whole_functions
+        self.given = {what: _checked(metrics) for what, metrics in given.items()}
+        self.wanted = any(spec is not None for spec in tf.nest.flatten(self.given))
         self._entries: list[_Entry] = []
-        self.wanted = any(tf.nest.flatten(given) for given in self._given.values())
 
-    def update(self, y: Any, prediction: Any, sample_weight: Any, masks: Mapping[str, Any]) -> None:
-        named = outputs.named_outputs(self._models[""], prediction)
+    def update(self, y: Any, prediction: Any, sample_weight: Any, masks: Sequence[Any]) -> None:
+        named = Outputs(self._model, prediction)
+        for path, mask in zip(named.paths, masks, strict=True):
+            compat.with_mask(named[path], mask)  # Joining the replicas' predictions has lost them.
         if not self._entries:
             with tf.init_scope(), compat.plain_variables():
                 self._entries = self._build(y, named)
         for entry in self._entries:
             target, output, weight = y, prediction, sample_weight if entry.weighted else None
             if entry.output is not None:
-                output = named[entry.output]
-                if len(named) > 1 or entry.function is None:
-                    target = outputs.per_output("y", y, named)[entry.output]
-                weight = outputs.per_output("sample_weight", weight, named)[entry.output]
+                output, weight = named[entry.output], named.pick("sample_weight", weight, entry.output)
+                if len(named.paths) > 1 or entry.function is None or (tf.nest.is_nested(y) and len(y) == 1):
+                    target = y if entry.as_given and len(named.paths) == 1 else named.pick("y", y, entry.output)
             with tf.name_scope(SCOPE):
-                _update(entry, target, output, weight, masks.get(entry.output or ""))
+                (_update_object if entry.function is None else _update_mean)(entry, target, output, weight)
 
     def objects(self) -> dict[str, Any]:
-        """Ours, and those that the models' layers update themselves."""
-        own = {metric.name: metric for model in self._models.values() for metric in compat.layer_metrics(model)}
-        return {**own, **{entry.name: entry.metric for entry in self._entries}}
-
-    def results(self, written: Sequence[Any]) -> dict[str, Any]:
-        """Of the metrics that a step feeds, given the variables that it writes."""
-        results: dict[str, Any] = {}
-        fed = set(map(id, written))
-        for name, metric in self.objects().items():
-            if any(id(compat.copies(variable)[0]) in fed for variable in metric.variables):
-                result = metric.result()
-                results.update(result if isinstance(result, Mapping) else {name: result})
-        return results
+        return {entry.name: entry.metric for entry in self._entries}
 
     def mode(self, name: str) -> str | None:
         """Whether a logged value is best at its "min" or "max", if that can be told."""
         name = name.removeprefix("val_")
-        for given in tf.nest.flatten(self._given):
-            if isinstance(given, keras.metrics.Metric) and f"_{name}".endswith(f"_{given.name}"):
-                mode = history.guess_mode(type(given).__name__) or compat.metric_mode(given)
-                return mode or history.guess_mode(name)
-        return "max" if _TOP_K.fullmatch(name) else history.guess_mode(name)
+        for given in tf.nest.flatten(self.given):
+            own = getattr(given, "name", None) or getattr(given, "__name__", given)
+            if own is not None and f"_{name}".endswith(f"_{own}"):
+                name = str(own)  # The output's name before it says nothing of the direction.
+                if isinstance(given, keras.metrics.Metric):
+                    kind = type(given).__name__
+                    return directions.guess(kind) or compat.metric_mode(given) or directions.guess(name)
+                break
+        return "max" if _TOP_K.fullmatch(name) else directions.guess(name)
 
-    def _build(self, y: Any, named: dict[str, Any]) -> list[_Entry]:
+    def _build(self, y: Any, named: Outputs) -> list[_Entry]:
         entries: list[_Entry] = []
-        for what, given in self._given.items():
-            for output, spec in self._assign(what, given, named):
-                target = outputs.per_output("y", y, named)[output] if output and isinstance(spec, str) else None
-                name, metric, function = _make(spec, target, named.get(output or ""))
-                if any(metric is entry.metric for entry in entries) or (
-                    metric.variables and compat.is_distributed(metric.variables[0])
+        for what in self.given:
+            for output, spec in self._assign(what, named):
+                as_given = _is_users_function(spec) and what not in self._compiled
+                own_name = getattr(spec, "name", None) or getattr(spec, "__name__", type(spec).__name__).strip("<>")
+                if isinstance(spec, str):
+                    assert output is not None
+                    own_name, spec = spec, _from_name(spec, named.pick("y", y, output), named[output])
+                metric, function = (
+                    (spec, None) if isinstance(spec, keras.metrics.Metric) else (keras.metrics.Mean(), spec)
+                )
+                if any(metric is entry.metric for entry in entries) or any(
+                    map(compat.is_distributed, metric.variables)
                 ):
-                    metric = type(metric).from_config(metric.get_config())
+                    metric = compat.copy_metric(metric)
                 metric.reset_state()
-                prefix = f"{output}_" if output is not None and len(named) > 1 else ""
-                taken = ["loss", "learning_rate", *(entry.name for entry in entries)]
-                if prefix + name in taken and what == "weighted_metrics":
-                    name = f"weighted_{name}"
-                if prefix + name in taken:
-                    raise ValueError(f"Two logged values are named {prefix + name!r}. Rename one of the {what}.")
-                entries.append(_Entry(prefix + name, output, metric, function, what == "weighted_metrics"))
+                prefix = f"{named.name(output)}_" if output is not None and len(named.paths) > 1 else ""
+                name = self._free_name(what, prefix, own_name, [entry.name for entry in entries])
+                entries.append(_Entry(name, output, metric, function, what == "weighted_metrics", as_given))
         return entries
 
-    def _assign(self, what: str, given: Any, named: dict[str, Any]) -> list[tuple[str | None, Any]]:
-        if isinstance(given, Mapping) or any(isinstance(item, (list, tuple)) for item in given):
-            table = outputs.per_output(what, given, named)
-            return [(name, spec) for name in named for spec in tf.nest.flatten(table[name]) if spec is not None]
-        whole = [spec for spec in given if self._whole_functions and len(named) > 1 and _is_users_function(spec)]
+    def _assign(self, what: str, named: Outputs) -> list[tuple[Path | None, Any]]:
+        given = self.given[what]
+        one_each = compat.KERAS_3 and what in self._compiled and len(given) == len(named.paths)
+        if isinstance(given, Mapping) or one_each or any(tf.nest.is_nested(item) for item in given):
+            if len(named.paths) == 1 and not isinstance(given, Mapping):
+                given = [given]
+            table = named.assign(what, given)
+            return [
+                (path, spec) for path, specs in table.items() for spec in tf.nest.flatten(specs) if spec is not None
+            ]
+        takes_all = self._whole_functions and len(named.paths) > 1 and what not in self._compiled
+        whole = [spec for spec in given if takes_all and _is_users_function(spec)]
         each = [spec for spec in given if spec is not None and spec not in whole]
-        return [*((None, spec) for spec in whole), *((name, spec) for name in named for spec in each)]
+        return [*((None, spec) for spec in whole), *((path, spec) for path in named.paths for spec in each)]
+
+    def _free_name(self, what: str, prefix: str, name: str, taken: list[str]) -> str:
+        taken = ["loss", "learning_rate", *taken]
+        if prefix + name in taken and what == "weighted_metrics":
+            name = f"weighted_{name}"
+        if prefix + name in taken and what not in self._compiled:
+            raise ValueError(f"Two logged values are named {prefix + name!r}. Rename one of the {what}.")
+        numbered = (f"{prefix}{name}" + f"_{number}" * (number > 0) for number in range(len(taken) + 1))
+        return next(candidate for candidate in numbered if candidate not in taken)
+
+
+def results(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A metric that returns a dict names its values itself."""
+    found: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        result = metric.result()
+        found.update(result if isinstance(result, Mapping) else {name: result})
+    return found
 
 
 def as_floats(results: Mapping[str, Any]) -> dict[str, float]:
@@ -117,7 +140,7 @@ def _checked(given: Any) -> Any:
         given = [] if given is None else [given]
     for spec in tf.nest.flatten(given):
         if isinstance(spec, str):
-            if spec not in _BY_SHAPE and not _TOP_K.fullmatch(spec):
+            if spec.lower() not in _BY_SHAPE and not _TOP_K.fullmatch(spec):
                 _by_name(spec)
         elif spec is not None and (not callable(spec) or isinstance(spec, type)):
             raise TypeError(f"A metric must be a Keras metric, a name or a function; got {describe(spec)}.")
@@ -134,51 +157,55 @@ def _by_name(name: str) -> Any:
     return found
 
 
-def _is_users_function(spec: Any) -> bool:
-    return callable(spec) and not isinstance(spec, keras.metrics.Metric) and not outputs.is_keras_function(spec)
-
-
-def _make(spec: Any, y: Any, prediction: Any) -> tuple[str, Any, Any]:
-    """The logged name, the Keras metric that keeps the sums, and the function that feeds it, if any."""
-    name = getattr(spec, "name", None) or getattr(spec, "__name__", type(spec).__name__).strip("<>")
-    if isinstance(spec, str):
-        if y is None:
-            raise ValueError(f"The metric {spec!r} needs targets, but the batch has none for it.")
-        name, spec = spec, _by_shape(spec, y, prediction) or _by_name(spec)
-    if isinstance(spec, keras.metrics.Metric):
-        return name, spec, None
-    return name, keras.metrics.Mean(), spec
-
-
-def _by_shape(name: str, y: Any, prediction: Any) -> Any:
-    binary = prediction.shape.rank == 1 or prediction.shape[-1] == 1
-    sparse = y.shape.rank < prediction.shape.rank or y.shape[-1] == 1
+def _from_name(name: str, y: Any, prediction: Any) -> Any:
+    if y is None:
+        raise ValueError(f"The metric {name!r} needs targets, but the batch has none for it.")
     if top := _TOP_K.fullmatch(name):
+        sparse = outputs.kind_of_labels(y, prediction) != "Categorical"
         return getattr(keras.metrics, f"{'Sparse' * sparse}TopKCategoricalAccuracy")(k=int(top[1]))
-    if name in _BY_SHAPE:
-        kind = "Binary" if binary else f"{'Sparse' * sparse}Categorical"
-        return getattr(keras.metrics, kind + _BY_SHAPE[name])()
-    return None
+    if name.lower() in _BY_SHAPE:
+        return getattr(keras.metrics, outputs.kind_of_labels(y, prediction) + _BY_SHAPE[name.lower()])()
+    return _by_name(name)
 
 
-def _update(entry: _Entry, y: Any, prediction: Any, weight: Any, mask: Any) -> None:
-    if mask is not None:
+def _is_users_function(spec: Any) -> bool:
+    return callable(spec) and not isinstance(spec, keras.metrics.Metric) and not compat.is_stock(spec)
+
+
+def _update_object(entry: _Entry, y: Any, prediction: Any, weight: Any) -> None:
+    metric, mask, y = entry.metric, compat.mask_of(prediction), compat.as_compile_passes(y, prediction)
+    is_stock = compat.is_stock(type(metric))
+    # Keras 3 lets most of its metrics count masked positions, and leaves the mask to a subclass.
+    if mask is not None and (is_stock or not compat.KERAS_3):
         mask = tf.cast(mask, tf.float32)
-        weight = mask if weight is None else outputs.spread(weight, mask) * mask
-    if not _is_users_function(entry.function):
-        y, prediction = outputs.align(y, prediction)
-        if "SparseTopK" in type(entry.metric).__name__ and y.shape.rank == prediction.shape.rank:
+        weight = mask if weight is None else outputs.for_values(weight, mask) * mask
+    if not is_stock:
+        y, prediction = outputs.line_up(metric.update_state, y, prediction)
+    elif isinstance(y, tf.Tensor) and isinstance(prediction, tf.Tensor):
+        if "SparseTopK" in type(metric).__name__ and y.shape.rank == prediction.shape.rank:
             y = y[..., 0]
-    if entry.function is None:
-        extra = {} if weight is None else {"sample_weight": weight}
-        compat.autograph(entry.metric.update_state)(y, prediction, **extra)
-        return
-    values = tf.cast(compat.autograph(entry.function)(y, prediction), tf.float32)
+        elif prediction.shape.rank == 1:  # Or the mean over the last axis would be over the batch.
+            y, prediction = tf.reshape(y, [-1, 1]), prediction[:, None]
+        if weight is not None and hasattr(metric, "thresholds"):  # These weigh each element.
+            weight = outputs.for_values(weight, prediction)
+    compat.autograph(metric.update_state)(y, prediction, **({} if weight is None else {"sample_weight": weight}))
+
+
+def _update_mean(entry: _Entry, y: Any, prediction: Any, weight: Any) -> None:
+    given = y, prediction
+    if not entry.as_given:
+        given = outputs.line_up(entry.function, compat.as_compile_passes(y, prediction), prediction)
+        if isinstance(y, tf.Tensor) and not compat.KERAS_3:
+            given = tf.cast(given[0], prediction.dtype), given[1]
+    values = tf.cast(compat.autograph(entry.function)(*given), tf.float32)
     if values.shape.rank == 0:  # The mean of a batch counts once for each of its samples.
-        if entry.weighted and weight is not None:
+        if weight is not None and entry.as_given:
             raise ValueError(f"The weighted metric {entry.name!r} returns a scalar. Return one value a sample.")
         first = tf.nest.flatten(prediction)[0]
-        weight = tf.cast(tf.shape(first)[0], tf.float32) if first.shape.rank else None
-    elif weight is not None:
-        weight = None if mask is not None and mask.shape.rank > values.shape.rank else outputs.spread(weight, values)
+        rows = tf.cast(tf.shape(first)[0], tf.float32) if first.shape.rank else None
+        weight = rows if weight is None else tf.reduce_sum(tf.cast(weight, tf.float32))
+    else:
+        mask = outputs.mask_for(values, prediction)
+        weight = mask if weight is None else outputs.for_values(weight, values) * (1.0 if mask is None else mask)
+        weight = None if weight is None else weight * tf.ones_like(values)
     entry.metric.update_state(values, sample_weight=weight)

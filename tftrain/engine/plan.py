@@ -29,6 +29,7 @@ class Plan:
     reason: str = ""
     shapes: dict[str, list[Shape]] = field(default_factory=dict)  # What each kind of batch is traced for.
     xla_forms: list[str] = field(default_factory=list)  # The exact shapes that XLA compiles for.
+    careful: bool = False  # Whether the guard checks each update, because gradients have been huge.
 
     def shapes_for(self, form: Form) -> tuple[list[Shape], bool]:
         """The shapes to trace for, with None for each axis that has varied; and whether one just did."""

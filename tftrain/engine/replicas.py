@@ -27,6 +27,7 @@ def enable_memory_growth() -> None:
 class Shard(NamedTuple):
     """How a replica's rows relate to the global batch."""
 
+    samples: Any = 1.0  # Of the global batch.
     share: Any = 1.0  # The replica's weight in a mean over the batch. The shares add up to 1.
     scale_up: Any = 1.0  # The samples of the batch, over those of this replica.
     split: bool = False
@@ -97,7 +98,7 @@ class Replicas:
         BatchNorm's statistics NaN.
         """
         if self.count == 1:
-            return list(leaves), Shard()
+            return list(leaves), Shard(tf.cast(samples, tf.float32))
         local = len(self.ids)
         index = tf.distribute.get_replica_context().replica_id_in_sync_group % local
         sized = next(leaf for leaf in leaves if leaf.shape.rank)
@@ -106,7 +107,7 @@ class Replicas:
         start = tf.where(whole, 0, rows * index // local)
         stop = tf.where(whole, rows, rows * (index + 1) // local)
         fraction = tf.cast(stop - start, tf.float32) / tf.cast(samples, tf.float32)
-        shard = Shard(tf.where(whole, 1 / self.count, fraction), 1 / fraction, split=True)
+        shard = Shard(tf.cast(samples, tf.float32), tf.where(whole, 1 / self.count, fraction), 1 / fraction, split=True)
         return [leaf[start:stop] if leaf.shape.rank else leaf for leaf in leaves], shard
 
     def join(self, value: Any, samples: Any) -> Any:

@@ -11,7 +11,10 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.engine import outputs
-from tftrain.engine.loss import Loss, add
+from tftrain.engine.learner import Learner
+from tftrain.engine.loss import Term, add
+from tftrain.engine.loss_scale import is_state
+from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard, map_values
 from tftrain.engine.updates import Updater
 
@@ -20,47 +23,67 @@ class Update(NamedTuple):
     updater: Updater
     gradients: list[Any]
     variables: list[Any]
+    count: Any = None  # Its weight under `accumulate`; by default, that of the step's loss.
+    slot: int = 0
 
 
 @dataclass
-class Handed:
-    """What one replica's step hands to the trainer while it is traced."""
+class StepContext:
+    """What one replica's step is told, and what it hands to the trainer, while it is traced."""
 
     shard: Shard
     training: bool
+    epoch: Any = None
+    step: Any = None
     updates: list[Update] = field(default_factory=list)
     losses: list[Any] = field(default_factory=list)
-    parts: dict[str, Any] = field(default_factory=dict)
     for_metrics: list[tuple[Any, ...]] = field(default_factory=list)
     prediction: Any = None
-    mass: Any = None
+    examples: Any = None
+    persistent_tape: Any = None
+    # Of the base `compute_loss`: each result with the terms of `loss=` and the penalties that it adds up.
+    computed: list[tuple[Any, list[Term], list[Term]]] = field(default_factory=list)
+    parts: dict[str, Term] = field(default_factory=dict)
+
+    def terms_of(self, loss: Any) -> list[Term]:
+        """A loss as terms that add up to it. One that the user has computed counts as the one term in it does."""
+        for total, terms, penalties in self.computed:
+            if loss is total:
+                return [*terms, *penalties]
+        return [Term(loss, self.count())]
+
+    def count(self) -> Any:
+        terms = [term for _, terms, _ in self.computed for term in terms]
+        return terms[0].count if len(terms) == 1 else self.samples()
+
+    def samples(self) -> Any:
+        return self.shard.samples if self.examples is None else self.examples
 
 
 class _Current(threading.local):
-    handed: Handed | None = None  # A strategy traces each replica in a thread of its own.
+    context: StepContext | None = None  # A strategy traces each replica in a thread of its own.
 
 
 current = _Current()
 _as_written = tf.autograph.experimental.do_not_convert
 
 
-def _handed() -> Handed:
-    if current.handed is None:
+def _context() -> StepContext:
+    if current.context is None:
         raise RuntimeError("The steps run inside fit, fit_one_epoch or evaluate. To debug one, pass jit='eager'.")
-    return current.handed
+    return current.context
 
 
 class Steps:
     model: Any
-    _loss: Loss | None
-    _regularize: bool
-    _updaters: dict[str, Updater]
+    _learner: Learner
 
     @_as_written
     def train_step(self, x: Any, y: Any, sample_weight: Any) -> Mapping[str, Any]:
         """One batch of training. Returns scalars by name, which are averaged over samples and logged."""
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(persistent=self._learner.accumulates) as tape:
             prediction, logs = self._predict(x, y, sample_weight, training=True)
+        _context().persistent_tape = tape if self._learner.accumulates else None
         self.minimize(tape, logs["loss"])
         self._explain_missing_gradients(x, y, prediction, sample_weight)
         return logs
@@ -73,83 +96,83 @@ class Steps:
     @_as_written
     def compute_loss(self, x: Any, y: Any, prediction: Any, sample_weight: Any) -> Any:
         """The mean loss of a batch, with `model.losses`. An override may return a dict with a "loss"."""
-        handed = current.handed or Handed(Shard(), training=False)
+        context, learner = current.context or StepContext(Shard(), training=False), self._learner
         if compat.overrides(self.model, "compute_loss"):
-            return tf.reduce_mean(compat.model_loss(self.model, x, y, prediction, sample_weight, handed.training))
-        terms = []
-        if self._loss is not None:
-            total, parts, handed.mass = self._loss(y, prediction, sample_weight, handed.shard)
-            handed.parts.update(parts)
-            terms.append(total)
-        if self._regularize:
-            terms += [tf.reduce_sum(outputs.full_precision(term)) for term in self.model.losses]
-        if not terms:
+            return tf.reduce_mean(compat.model_loss(self.model, x, y, prediction, sample_weight, context.training))
+        terms, penalties = [], []
+        if learner.loss is not None:
+            terms, parts = learner.loss(y, prediction, sample_weight, context.shard)
+            context.parts.update(parts)
+        if learner.regularizes and (added := self.model.losses):
+            penalty = add([tf.reduce_sum(outputs.full_precision(tf.convert_to_tensor(value))) for value in added])
+            penalties = [Term(penalty, context.samples())]
+        if not terms and not penalties:
             raise ValueError(
                 "loss=None uses the model's own loss, but the model is not compiled with one, does not "
                 "override compute_loss, and calls no add_loss. Pass a loss."
             )
-        return add(terms)
+        total = add([term.value for term in (*terms, *penalties)])
+        context.computed.append((total, terms, penalties))
+        return total
 
     @_as_written
     def minimize(self, tape: Any, loss: Any, variables: Sequence[Any] | None = None, optimizer: Any = None) -> None:
         """Hand over the gradients of a batch's mean loss. They are applied when the step has returned."""
-        handed, updater = _handed(), self._updater_of(optimizer)
+        context, updater = _context(), self._learner.updater_of(optimizer)
         variables = list(self.model.trainable_weights if variables is None else variables)
         if not variables:
             raise ValueError("There is no trainable weight: every layer is frozen, or the model has none.")
-        # Scaling the seed of the backward pass equals scaling the loss, and needs no tape around it.
-        scale = updater.loss_scale() if updater.scales_loss else 1.0
-        seed = handed.shard.weigh(tf.ones_like(loss) * tf.cast(scale, loss.dtype))
-        seed = seed / tf.cast(tf.size(loss), loss.dtype) if loss.shape.rank != 0 else seed
-        gradients = tape.gradient(loss, [compat.tf_variable(v) for v in variables], output_gradients=seed)
-        if updater.scales_loss:
-            gradients = [g if g is None else map_values(g, lambda v: v / tf.cast(scale, v.dtype)) for g in gradients]
-        handed.losses.append(loss)
-        handed.updates.append(Update(updater, gradients, variables))
+        context.losses.append(loss)
+        slots = _slots(context, loss) if tape is context.persistent_tape else []
+        if len(slots) < 2:
+            context.updates.append(Update(updater, _gradients(tape, [loss], variables, updater), variables))
+            return
+        for slot, terms in enumerate(slots):
+            gradients = _gradients(tape, [term.value for term in terms], variables, updater) if terms else []
+            context.updates += [Update(updater, gradients, variables, term.count, slot) for term in terms[:1]]
 
     @_as_written
     def apply_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any = None) -> None:
         """Hand over gradients of a batch's mean loss that you computed yourself, with no loss scale."""
-        handed = _handed()
-        weighed = [None if gradient is None else handed.shard.weigh(gradient) for gradient in gradients]
-        handed.updates.append(Update(self._updater_of(optimizer), weighed, list(variables)))
+        context = _context()
+        weighed = [None if gradient is None else context.shard.weigh(gradient) for gradient in gradients]
+        context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables)))
 
     @_as_written
     def update_metrics(self, y: Any, prediction: Any, sample_weight: Any = None) -> None:
         """Feed a batch to `metrics` and `weighted_metrics`."""
-        masks = {name: compat.mask_of(v) for name, v in outputs.named_outputs(self.model, prediction).items()}
-        handed = _handed()
-        handed.prediction = prediction
-        handed.for_metrics.append((y, outputs.full_precision(prediction), sample_weight, masks))
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Steps, method)
+        context, named = _context(), Outputs(self.model, prediction)
+        context.prediction = prediction
+        masks = [compat.mask_of(named[path]) for path in named.paths]
+        context.for_metrics.append((y, outputs.full_precision(prediction), sample_weight, masks))
 
     def _predict(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, dict[str, Any]]:
+        context = _context()
         prediction = compat.autograph(self.model.__call__)(x, training=training)
+        if not context.shard.split:
+            context.examples = outputs.examples(y, prediction, context.shard.samples)
         loss = compat.autograph(self.compute_loss)(x, y, prediction, sample_weight)
         logs = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
         if not tf.is_tensor(logs.get("loss")):
             raise TypeError('compute_loss must return a tensor, or a dict with a tensor under "loss".')
         self.update_metrics(y, prediction, sample_weight)
+        if self._learner.uses_models_metrics():
+            returned = compat.autograph(self.model.compute_metrics)(x, y, prediction, sample_weight)
+            trackers = [tracker.name for tracker in compat.loss_trackers(self.model)]
+            logs = {**{name: value for name, value in returned.items() if name not in trackers}, **logs}
         return prediction, logs
 
-    def _updater_of(self, optimizer: Any) -> Updater:
-        for name, updater in self._updaters.items():
-            if optimizer is updater.given or optimizer is updater.stands_for or (optimizer is None and name == ""):
-                return updater
-        if optimizer is None:
-            raise ValueError("Training needs an optimizer: pass optimizer=, or compile the model with one.")
-        raise ValueError("The step uses an optimizer that the trainer does not know. Pass it to register().")
-
     def _explain_missing_gradients(self, x: Any, y: Any, prediction: Any, sample_weight: Any) -> None:
-        missing = [gradient is None for gradient in _handed().updates[-1].gradients]
+        context = _context()
+        by_slot = [update.gradients for update in context.updates if update.variables is context.updates[-1].variables]
+        missing = [all(gradient is None for gradient in of_weight) for of_weight in zip(*by_slot, strict=True)]
         # A regulariser gives its weights a gradient even when the loss gives none.
-        only_the_loss = self._loss is not None and not self._overrides("compute_loss")
+        only_the_loss = self._learner.loss is not None and not self._learner.overrides("compute_loss")
         if not (all(missing) or (any(missing) and only_the_loss)):
             return
         leaves = tf.nest.flatten(prediction, expand_composites=True)
         watched = [v for v in leaves if tf.is_tensor(v) and v.dtype.is_floating]
+        current.context = StepContext(context.shard, True, context.epoch, context.step)  # Nothing of this is logged.
         with tf.GradientTape() as tape:
             tape.watch(watched)
             # A copy, because Keras's cross-entropies reach past a softmax for its logits.
@@ -157,6 +180,7 @@ class Steps:
                 lambda v: v * 1 if tf.is_tensor(v) and v.dtype.is_floating else v, prediction
             )
             loss = compat.autograph(self.compute_loss)(x, y, copied, sample_weight)
+        current.context = context
         reached = tape.gradient(loss["loss"] if isinstance(loss, Mapping) else loss, watched) if watched else [1]
         causes = "rounding, comparing, argmax, a cast to integers, stop_gradient or NumPy"
         if all(gradient is None for gradient in reached):
@@ -169,3 +193,25 @@ class Steps:
                 "The model cuts the gradient: its output does not depend smoothly on any trainable weight. "
                 f"Look for {causes} in the model."
             )
+
+
+def _slots(context: StepContext, loss: Any) -> list[list[Term]]:
+    """The terms whose gradients are accumulated together: first all that count samples, then each other one."""
+    terms = next((terms for total, terms, _ in context.computed if loss is total), [])
+    if len(terms) < 2:
+        return []
+    by_samples = [term._replace(count=context.samples()) for term in context.terms_of(loss) if term.per_sample]
+    return [by_samples, *([term] for term in terms if not term.per_sample)]
+
+
+def _gradients(tape: Any, losses: list[Any], variables: list[Any], updater: Updater) -> list[Any]:
+    """Scaling the seed of the backward pass equals scaling the loss, and needs no tape around it."""
+    scale, seeds = updater.loss_scale.value(), []
+    for loss in losses:
+        seed = _context().shard.weigh(tf.ones_like(loss) * tf.cast(1.0 if scale is None else scale, loss.dtype))
+        seeds.append(seed / tf.cast(tf.size(loss), loss.dtype) if loss.shape.rank != 0 else seed)
+    gradients = tape.gradient(losses, [compat.tf_variable(v) for v in variables], output_gradients=seeds)
+    return [
+        g if g is None or scale is None or is_state(variable) else map_values(g, lambda v: v / tf.cast(scale, v.dtype))
+        for g, variable in zip(gradients, variables, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""Applies gradients through one optimizer: loss scale, accumulation, and layers that join late."""
+"""Applies gradients through one optimizer, also to layers that it was not built for."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.arguments import describe
 from tftrain.compat import keras
+from tftrain.engine.accumulation import Accumulator
+from tftrain.engine.loss_scale import LossScale, is_state, own_scale
+from tftrain.engine.rate import Rate
 from tftrain.engine.replicas import Replicas
 
 
@@ -36,152 +39,111 @@ class Updater:
     correction of step 1, and frozen layers cost no optimizer memory.
     """
 
-    def __init__(self, optimizer: Any, replicas: Replicas, accumulate: int, half_precision: bool) -> None:
+    def __init__(self, optimizer: Any, replicas: Replicas, half_precision: bool) -> None:
         self.given = self.stands_for = optimizer  # They differ in a diagnostic, which trains a copy.
         self.optimizer = compat.inner_optimizer(optimizer)
         self._replicas = replicas
         if replicas.strategy:
             self._distribute()
-        self._scaler = optimizer
         if half_precision and optimizer is self.optimizer:
             with replicas.scope():
-                self._scaler = keras.mixed_precision.LossScaleOptimizer(optimizer)
-        self._scaling = compat.loss_scale_settings(self._scaler)
-        self._scale_variables: tuple[Any, Any] | None = None
+                optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        self.loss_scale, self.accumulator, self.rate = LossScale(optimizer), Accumulator(replicas), Rate()
         self.groups: list[tuple[Any, list[Any]]] = []
         self.trained: list[Any] = []  # The variables that get gradients now.
-        self._sums: dict[int, Any] = {}
-        self.mass: Any = None
-        self.accumulate_over(accumulate)
+        self.rate.follow(compat.members(self.optimizer))
 
-    def accumulate_over(self, batches: int) -> None:
-        if batches > 1 and self.mass is None:
-            with compat.plain_variables():
-                self.mass = tf.Variable(0.0, dtype=tf.float64)
-            with self._replicas.scope():
-                for _, group in self.groups:
-                    self._add_sums(group)
-
-    @property
-    def scales_loss(self) -> bool:
-        return self._scaling is not None
-
-    def cover(self, variables: Sequence[Any], universe: Sequence[Any] = ()) -> None:
-        """Build optimizer state for those of `variables` that have none."""
+    def build(self, variables: Sequence[Any], universe: Sequence[Any], slots: int = 0) -> None:
+        """Make optimizer state, and `slots` sums of gradients, for those of `variables` that have none."""
         with self._replicas.scope():
             if not self.groups and compat.optimizer_is_built(self.optimizer):
-                known = [v for v in universe or variables if compat.optimizer_knows(self.optimizer, v)]
-                self._add_group(self.optimizer, known)
-            covered = {id(variable) for _, group in self.groups for variable in group}
-            new = list({id(v): v for v in variables if id(v) not in covered}.values())
-            if new:
+                self.groups.append((self.optimizer, [v for v in universe if compat.optimizer_knows(self.optimizer, v)]))
+            known = set(map(id, self.weights()))
+            if new := list({id(v): v for v in variables if id(v) not in known}.values()):
                 optimizer = compat.clone_optimizer(self.optimizer) if self.groups else self.optimizer
                 compat.build_optimizer(optimizer, new)
-                self._add_group(optimizer, new)
+                self.groups.append((optimizer, new))
             if self.groups:
-                self._scale_variables = compat.loss_scale_variables(self._scaler, self.groups[0][1])
+                self.loss_scale.build(self.groups[0][1])
+        self.accumulator.build(self.weights(), slots)
+
+    def weights(self) -> list[Any]:
+        return [variable for _, group in self.groups for variable in group]
+
+    def changeable(self) -> list[Any]:
+        """The weights that an update may assign. Averages also overwrite those that are frozen by now."""
+        overwrites = any(getattr(member, "ema_overwrite_frequency", None) for member in compat.members(self.optimizer))
+        return self.weights() if overwrites else self.trained
 
     def variables(self) -> list[Any]:
         """The state of the optimizers and of the loss scale."""
         found = [v for optimizer, _ in self.groups for v in compat.optimizer_variables(optimizer)]
-        return [*found, *(self._scale_variables or ())]
+        return [*found, *self.loss_scale.variables]
 
-    def accumulators(self) -> list[Any]:
-        return [self.mass, *self._sums.values()] if self._sums else []
+    def unlisted_variables(self) -> list[Any]:
+        return [v for optimizer, _ in self.groups for v in compat.unlisted_variables(optimizer)]
 
-    def averages(self) -> list[tuple[Any, Any]]:
-        """Each variable with its moving average, under `use_ema`."""
+    def to_finalize(self, averages_only: bool) -> list[tuple[Any, list[Any]]]:
+        """The optimizers that have the last word on their variables, as with `use_ema`."""
         return [
-            (variable, averages[compat.optimizer_position(optimizer, variable)])
-            for optimizer, group in self.groups
-            if (averages := compat.averages(optimizer)) and compat.read(optimizer.iterations) > 0
-            for variable in group
+            (member, variables)
+            for member, variables in self._by_member(self.weights())
+            if getattr(member, "use_ema", False)
+            or (not averages_only and not compat.is_stock(getattr(member, "finalize_variable_values", keras.Model)))
+            if compat.read(compat.step_counter(member)) > 0
         ]
 
-    def rate(self) -> Any:
-        """The rate of the next update, as a tensor."""
-        source = compat.rate_source(self.optimizer)
-        if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-            return tf.cast(source(compat.copies(self.optimizer.iterations)[0].read_value()), tf.float32)
-        return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
-
-    def loss_scale(self) -> Any:
-        if self._scale_variables:
-            return compat.copies(self._scale_variables[0])[0].read_value()
-        return tf.constant(self._scaling[0] if self._scaling else 1.0)
-
-    def may_overflow(self) -> Any:
-        """Whether a non-finite gradient can be put down to the loss scale."""
-        return self.loss_scale() > 1 if self._scale_variables else tf.constant(False)
-
-    def adjust_loss_scale(self, counts: Any, finite: Any) -> None:
-        """Halve after an overflow, and double after enough steps without one."""
-        if not self._scale_variables or not self._scaling:
-            return
-        scale, steps = (compat.copies(variable)[0].read_value() for variable in self._scale_variables)
-        grow = finite & (steps + 1 >= self._scaling[1])
-        scaled = tf.where(finite, tf.where(grow, tf.minimum(scale * 2, 2.0**100), scale), scale / 2)
-        counted = tf.where(finite & ~grow, steps + 1, tf.zeros_like(steps))
-        compat.write(self._scale_variables[0], tf.where(counts, scaled, scale))
-        compat.write(self._scale_variables[1], tf.where(counts, counted, steps))
-
     def apply(self, gradients: Any, variables: Sequence[Any], dense: bool) -> None:
-        rate = self.rate()
+        originals, active = compat.members(self.optimizer), self._by_member(variables)
         for twin, _ in self.groups[1:]:
-            compat.write(compat.rate_source(twin), rate)
-        split = self._replicas.strategy is not None
-        with compat.no_aggregation([o for o, _ in self.groups]) if split else contextlib.nullcontext():
+            for original, member in zip(originals, compat.members(twin), strict=False):
+                compat.copy_settings(original, member)
+                compat.write(compat.rate_source(member), current_rate(original))
+        with (
+            compat.no_aggregation([member for member, _ in active])
+            if self._replicas.strategy
+            else contextlib.nullcontext()
+        ):
             self._replicas.run(lambda own: self._apply_on_replica(own, variables, dense), gradients)
+        # A Keras schedule goes by the original's count, which must go on while only a twin is at work.
+        for optimizer in {id(o): o for o in (self.optimizer, *originals)}.values():
+            if not any(optimizer is member for member, _ in active):
+                compat.count_step(optimizer)
 
-    def accumulate(self, gradients: Any, variables: Sequence[Any], mass: Any) -> None:
-        def on_replica(own: Sequence[Any]) -> None:
-            for gradient, variable in zip(own, variables, strict=True):
-                total = self._sums[id(variable)]
-                total.assign_add(tf.convert_to_tensor(gradient) * tf.cast(mass, total.dtype))
-
-        self._replicas.run(on_replica, gradients)
-        compat.write(self.mass, self.mass + tf.cast(mass, tf.float64))
+    def apply_means(self) -> None:
+        self.apply(self.accumulator.means(self.trained), self.trained, dense=True)
 
     def apply_accumulated(self) -> None:
-        sums, mass = [self._sums[id(variable)] for variable in self.trained], tf.identity(self.mass)
-        means = self._replicas.run(lambda: [total / tf.cast(mass, total.dtype) for total in sums])
-        self.apply(means, self.trained, dense=True)
-        self.drop_accumulated()
+        self.apply_means()
+        self.accumulator.clear()
 
-    def drop_accumulated(self) -> None:
-        for accumulator in self.accumulators():
-            compat.write(accumulator, tf.zeros(accumulator.shape, accumulator.dtype))
+    def _by_member(self, variables: Sequence[Any]) -> list[tuple[Any, list[Any]]]:
+        """Each optimizer that updates some of `variables`, with those."""
+        owners = {id(variable): optimizer for optimizer, group in self.groups for variable in group}
+        found: dict[int, tuple[Any, list[Any]]] = {}
+        for variable in variables:
+            member = compat.member_for(owners[id(variable)], variable)
+            found.setdefault(id(member), (member, []))[1].append(variable)
+        return list(found.values())
 
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Any], dense: bool) -> None:
-        gradients = [_merge_rows(gradient, dense) for gradient in gradients]
-        if len(self.groups) > 1 and (limit := getattr(self.optimizer, "global_clipnorm", None)):
-            gradients, _ = tf.clip_by_global_norm(gradients, limit)  # Each twin sees only its own.
-        for optimizer, group in self.groups:
-            members = set(map(id, group))
-            pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if id(v) in members]
-            if pairs:
-                compat.apply_reduced(optimizer, self._densify_for_clipping(pairs))
+        by_variable = {id(v): _merge_rows(g, dense) for g, v in zip(gradients, variables, strict=True)}
+        for original in compat.members(self.optimizer) if len(self.groups) > 1 else ():
+            if limit := getattr(original, "global_clipnorm", None):  # Each twin would see only its own gradients.
+                own = [id(v) for v in variables if self._original_for(v) is original]
+                by_variable.update(
+                    zip(own, tf.clip_by_global_norm([by_variable[v] for v in own], limit)[0], strict=True)
+                )
+        for member, own_variables in self._by_member(variables):
+            compat.apply_reduced(member, [(_as_expected(member, by_variable[id(v)], v), v) for v in own_variables])
 
-    def _densify_for_clipping(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        if not any(getattr(self.optimizer, name, None) for name in ("clipnorm", "clipvalue", "global_clipnorm")):
-            return pairs
-        return [(tf.convert_to_tensor(gradient), variable) for gradient, variable in pairs]
-
-    def _add_group(self, optimizer: Any, variables: list[Any]) -> None:
-        self.groups.append((optimizer, variables))
-        self._add_sums(variables)
-
-    def _add_sums(self, variables: list[Any]) -> None:
-        for variable in () if self.mass is None else variables:
-            self._sums[id(variable)] = tf.Variable(
-                tf.zeros(variable.shape, compat.tf_variable(variable).dtype),
-                trainable=False,
-                synchronization=tf.VariableSynchronization.ON_READ,
-                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
-            )
+    def _original_for(self, variable: Any) -> Any:
+        owner = next(optimizer for optimizer, group in self.groups if any(variable is v for v in group))
+        place = compat.members(owner).index(compat.member_for(owner, variable))
+        return compat.members(self.optimizer)[place]
 
     def _distribute(self) -> None:
-        if getattr(self.optimizer, "gradient_accumulation_steps", None):
+        if any(getattr(member, "gradient_accumulation_steps", None) for member in compat.members(self.optimizer)):
             raise ValueError(
                 "The optimizer's gradient_accumulation_steps fails under a strategy. Pass accumulate= instead."
             )
@@ -190,6 +152,23 @@ class Updater:
                 compat.move_into_scope(self.given)
         elif not compat.is_distributed(self.optimizer.iterations):
             raise ValueError("The optimizer has been used outside the model's strategy. Pass a new one.")
+
+
+def current_rate(optimizer: Any) -> Any:
+    """The rate of an optimizer's next update, as a tensor."""
+    source = compat.rate_source(optimizer)
+    if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
+        return tf.cast(source(compat.copies(compat.step_counter(optimizer))[0].read_value()), tf.float32)
+    return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
+
+
+def _as_expected(optimizer: Any, gradient: Any, variable: Any) -> Any:
+    """With the scale that the optimizer is about to divide by, and dense where it handles no other kind."""
+    scale = own_scale(optimizer)
+    dense_only = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
+    if scale is not None or any(getattr(optimizer, name, None) for name in dense_only):
+        gradient = tf.convert_to_tensor(gradient)
+    return gradient if scale is None or is_state(variable) else gradient * tf.cast(scale, gradient.dtype)
 
 
 def _merge_rows(gradient: Any, dense: bool) -> Any:

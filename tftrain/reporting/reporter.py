@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +64,9 @@ class Reporter:
         wanted = self._file is not None or LOGGER.isEnabledFor(logging.INFO)
         return self._log_every - step % self._log_every if wanted else None
 
-    def steps_ran(self, step: int, names: Sequence[str], rows: np.ndarray, logs: Mapping[str, float]) -> None:
-        """`rows` has the values of each step up to `step`, and `logs` the epoch's means so far."""
+    def steps_ran(self, step: int, values: Mapping[str, np.ndarray], logs: Mapping[str, float]) -> None:
+        """`values` has those of each step up to `step`, and `logs` the epoch's means so far."""
+        names, rows = list(values), np.stack(list(values.values()), axis=1)
         self._steps += len(rows)
         if self.events is not None:
             for number, row in enumerate(rows.tolist(), start=step - len(rows) + 1):

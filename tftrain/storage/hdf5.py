@@ -12,6 +12,8 @@ import numpy as np
 from tftrain import compat
 
 TOP_LEVEL = "top_level_model_weights"
+MODULES = "tftrain_module_weights"  # Keras 2 trains those of a model's own `tf.Module`s, but does not save them.
+_LOOKUPS = "tftrain_lookups"
 _ORDER = "tftrain_order"
 _MAX_ATTRIBUTE_BYTES = 64_512
 
@@ -25,19 +27,30 @@ class Group(NamedTuple):
     order: list[int] | None  # Where each stands in `compat.stable_weights`; -1 for a metric's variable.
 
 
-def write(path: Path, groups: Sequence[Group]) -> None:
+def write(path: Path, groups: Sequence[Group], lookups: str | None) -> None:
     # Through a Python file, so that a full disk is an OSError rather than a crash when HDF5 closes it.
     with open(path, "wb+") as raw, h5py.File(raw, "w") as file:
-        _write_names(file, "layer_names", [group.name for group in groups if group.name != TOP_LEVEL])
+        _write_names(file, "layer_names", [group.name for group in groups if group.name not in (TOP_LEVEL, MODULES)])
         # Without these two, Keras 2 takes the file for Keras 1's and converts the kernels.
         file.attrs["backend"] = "tensorflow"
         file.attrs["keras_version"] = compat.KERAS_VERSION
+        write_lookups(file, lookups)
         for group in groups:
             stored = file.require_group(group.name)
             _write_names(stored, "weight_names", group.weight_names)
             stored.attrs[_ORDER] = np.array(group.order, np.int32)
             for name, value in zip(group.weight_names, group.values, strict=True):
                 stored.create_dataset(name, data=_storable(value))
+
+
+def write_lookups(file: Any, lookups: str | None) -> None:
+    """Keras's loaders pass over it."""
+    if lookups is not None:
+        file.create_dataset(_LOOKUPS, data=np.frombuffer(lookups.encode(), np.uint8))
+
+
+def read_lookups(file: Any) -> str | None:
+    return file[_LOOKUPS][()].tobytes().decode() if _LOOKUPS in file else None
 
 
 def has_layout(file: Any) -> bool:
@@ -48,7 +61,7 @@ def read(file: Any) -> list[Group]:
     """The groups that have weights. Their values are datasets, whose shapes can be checked before reading."""
     root = file.get("model_weights", file) if "layer_names" not in file.attrs else file
     groups = []
-    for name in [*_read_names(root, "layer_names"), *([TOP_LEVEL] if TOP_LEVEL in root else [])]:
+    for name in [*_read_names(root, "layer_names"), *(name for name in (TOP_LEVEL, MODULES) if name in root)]:
         stored = root[name]
         names = _read_names(stored, "weight_names")
         order = stored.attrs[_ORDER].tolist() if _ORDER in stored.attrs else None

@@ -14,10 +14,10 @@ import numpy as np
 
 from tftrain import trees
 from tftrain.errors import CheckpointError
-from tftrain.storage import atomic
+from tftrain.storage import atomic, migration
 
 SUFFIX = ".state"
-VERSION = 1
+VERSION = 2
 _MAGIC = b"TFTRAIN\n"
 _PREFIX = struct.Struct("<8sIQ")  # Magic, version, length of the header.
 _CHECKSUM = struct.Struct("<I")
@@ -70,6 +70,7 @@ def read(path: Path) -> dict[str, Any]:
         for dtype, shape in header["arrays"]:
             arrays.append(np.frombuffer(data, np.dtype(dtype), math.prod(shape), offset).reshape(shape))
             offset += arrays[-1].nbytes
-        return dict(trees.unpack(header["content"], arrays.__getitem__))
+        state = dict(trees.unpack(header["content"], arrays.__getitem__))
+        return migration.from_format_1(state) if version == 1 else state
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise Damaged(f"{path} has a header that does not fit its content ({error})") from error

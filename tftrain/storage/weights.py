@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import tensorflow as tf
 
 from tftrain import arguments, compat
 from tftrain.errors import CheckpointError, warn
-from tftrain.storage import atomic, hdf5
+from tftrain.storage import atomic, hdf5, lookups
 
 KERAS_SUFFIX = ".weights.h5"
 
@@ -38,9 +40,14 @@ def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
 
 def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = compat.read) -> Callable[[], None]:
     """Copy the weights now, and return the rest of the work, which another thread may do."""
+    learned = list(map(compat.get_lookup, compat.lookup_layers(model)))
+    text = json.dumps(learned) if learned else None
     if path.name.endswith(KERAS_SUFFIX):
         with atomic.replacing(path, KERAS_SUFFIX) as temporary, without_optimizer(model):
             model.save_weights(str(temporary))
+            if text is not None:
+                with h5py.File(temporary, "a") as file:
+                    hdf5.write_lookups(file, text)
         return lambda: None
     groups = []
     for name, in_keras_order, stable in _layers(model):
@@ -52,7 +59,7 @@ def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = co
 
     def write() -> None:
         with atomic.replacing(path) as temporary:
-            hdf5.write(temporary, groups)
+            hdf5.write(temporary, groups, text)
 
     return write
 
@@ -65,14 +72,20 @@ def load_weights(
     weights = _require_weights(model)
     try:
         pairs = _read(model, path, by_name, skip_mismatch)
+        saved_lookups = _read_lookups(path)
     except (OSError, ValueError, KeyError, IndexError, TypeError, RuntimeError, zipfile.BadZipFile) as error:
         raise CheckpointError(f"Cannot load {path}: {str(error).rstrip('.')}. The model is unchanged.") from error
     if not pairs:
         hint = " Automatic layer names change when a model is built again in one process: load by position."
         raise CheckpointError(f"Nothing in {path} matches the model.{hint * by_name}")
+    done = {id(weight) for weight, _ in pairs}
+    if saved_lookups is None:
+        lookups.warn_of_unknown(model, path, done)
+    else:
+        lookups.restore(model, saved_lookups, path, whole=len(done) >= len(weights))
     for weight, value in pairs:
         compat.write(weight, value)
-    done = {id(weight) for weight, _ in pairs}
+    compat.finalize_state(model)
     names = [(compat.variable_name(weight), id(weight) in done) for weight in weights]
     return Loaded([name for name, ok in names if ok], [name for name, ok in names if not ok])
 
@@ -80,7 +93,7 @@ def load_weights(
 def warn_of_untracked(model: Any) -> None:
     if names := compat.untracked_variables(model):
         warn(
-            f"Keras 3 does not track these raw tf.Variables, so they are neither trained nor saved: "
+            f"Keras does not track these raw tf.Variables, so they are neither trained nor saved: "
             f"{', '.join(names)}. Make them with self.add_weight() or keras.Variable."
         )
 
@@ -102,6 +115,8 @@ def _layers(model: Any) -> Iterator[tuple[str, list[Any], list[Any]]]:
             compat.stable_weights(layer),
         )
     yield hdf5.TOP_LEVEL, compat.own_weights(model), compat.own_weights(model)
+    if held := compat.module_weights(model):
+        yield hdf5.MODULES, held, held
 
 
 def _warn_of_frozen_order(model: Any) -> None:
@@ -143,10 +158,17 @@ def _read(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> list[tu
     return _read_by_keras(model, path, skip_mismatch)
 
 
+def _read_lookups(path: Path) -> Any:
+    if not h5py.is_hdf5(path):
+        return None
+    with h5py.File(path, "r") as file:
+        return json.loads(hdf5.read_lookups(file) or "null")
+
+
 def _read_groups(model: Any, groups: list[hdf5.Group], by_name: bool, skip_mismatch: bool) -> list[Any]:
     ours = all(group.order is not None for group in groups)
     layers = {name: stable if ours else ordered for name, ordered, stable in _layers(model)}
-    layers = {name: weights for name, weights in layers.items() if weights}
+    layers = {name: weights for name, weights in layers.items() if weights and (ours or name != hdf5.MODULES)}
     stored = {group.name: _in_stable_order(group) if ours else group.values for group in groups}
     stored = {name: values for name, values in stored.items() if values}
     if by_name:
@@ -177,7 +199,7 @@ def _fitting(weights: Sequence[Any], values: Sequence[Any], skip_mismatch: bool)
     for weight, value in zip(weights, values, strict=True):
         if compat.is_table(weight):
             pairs.append((weight, value[()]))
-        elif tuple(value.shape) == tuple(weight.shape):
+        elif tf.TensorShape(weight.shape).is_compatible_with(value.shape):
             pairs.append((weight, np.asarray(value[()], compat.tf_variable(weight).dtype.as_numpy_dtype)))
         elif not skip_mismatch:
             raise ValueError(
@@ -233,6 +255,7 @@ def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[An
     finally:
         for weight, value in zip(weights, before, strict=True):
             compat.write(weight, value)
+        compat.finalize_state(model)
     return [(weight, value) for weight, value in zip(weights, after, strict=True) if not np.isnan(value).all()]
 
 

@@ -1,0 +1,66 @@
+"""Keras's callbacks: their fields, their directions, and what they may ask of the model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrain.compat.patching import patched
+from tftrain.compat.version import keras
+
+# The fields that make up the state of Keras's own callbacks.
+CALLBACK_FIELDS = {
+    keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    keras.callbacks.TensorBoard: ("_global_train_batch",),
+}
+
+
+def overrides_hook(callback: Any, hook: str) -> bool:
+    method = getattr(callback, hook, None)
+    if method is None or getattr(method, "__func__", None) is getattr(keras.callbacks.Callback, hook):
+        return False
+    if type(callback) is keras.callbacks.ModelCheckpoint and "batch" in hook:
+        return bool(callback.save_freq != "epoch")
+    return True
+
+
+def settle_mode(callback: Any, mode: str | None) -> bool:
+    """Tell a Keras callback in "auto" mode its direction. False if it needs one and there is none."""
+    if getattr(callback, "mode", "auto") != "auto":
+        return True
+    if getattr(callback, "monitor_op", None) is None:
+        callback.mode = mode or "auto"
+        return mode is not None
+    # Keras 2 has already guessed from the name, and takes every name it does not know to be a loss.
+    if mode == ("max" if callback.monitor_op(0, 1) else "min"):
+        if hasattr(callback, "mode"):
+            callback.mode = mode
+        else:
+            callback.monitor_op = np.greater if mode == "max" else np.less
+            if hasattr(callback, "min_delta"):
+                callback.min_delta = -callback.min_delta
+        if getattr(callback, "best", None) in (np.inf, -np.inf):
+            callback.best = -callback.best
+    return True
+
+
+@contextlib.contextmanager
+def running_metrics(model: Any, logs: Callable[[], Any], before_reset: Callable[[], None]) -> Iterator[None]:
+    """Answer `get_metrics_result` with `logs()`, until Keras resets the metrics for an evaluation of its own."""
+
+    def get_metrics_result() -> Any:
+        return logs() if tf.executing_eagerly() else type(model).get_metrics_result(model)
+
+    def reset_metrics() -> None:
+        vars(model).pop("get_metrics_result", None)
+        before_reset()
+        type(model).reset_metrics(model)
+
+    with patched(model, get_metrics_result=get_metrics_result, reset_metrics=reset_metrics):
+        yield

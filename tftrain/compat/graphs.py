@@ -1,0 +1,48 @@
+"""Tracing, traced graphs and `tf.data` pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.framework import auto_control_deps_utils, config
+
+from tftrain.compat.version import KERAS_3
+
+
+def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a user's function use Python's `if` and `for` on tensors, without converting our own code."""
+    if tf.executing_eagerly():
+        return function
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
+
+
+def dataset_stages(dataset: Any) -> Iterator[tuple[str, bool, list[Any]]]:
+    """For each stage of a pipeline: its kind, whether it lacks a seed that it needs, and its graphs."""
+    seeds = [getattr(dataset, name, None) for name in ("_seed", "_seed2")]
+    unseeded = all(seed is not None and int(seed) == 0 for seed in seeds)
+    graphs = [wrapper.function.graph for wrapper in dataset._functions()]
+    yield type(dataset).__name__.lstrip("_"), unseeded, graphs
+    for source in dataset._inputs():
+        yield from dataset_stages(source)
+
+
+def ops_are_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
+def written_handles(graph: Any) -> list[Any]:
+    """The handles of the variables that a traced function may assign, also within its loops and branches."""
+
+    def writes(op: Any, handle: Any) -> bool:
+        return handle in auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
+
+    return [outer for outer, inner in graph.captures if any(writes(op, inner) for op in inner.consumers())]
+
+
+def needs_xla_trace(shapes: Sequence[Sequence[int | None]]) -> bool:
+    """XLA needs bounds for a recurrent layer's loop. Only Keras 3 with fixed shapes has them unasked."""
+    return not KERAS_3 or any(None in shape for shape in shapes)

@@ -1,0 +1,193 @@
+"""Models and layers: their weights, what is frozen, and what they were compiled with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tftrain.compat.graphs import autograph
+from tftrain.compat.optimizers import is_keras_optimizer
+from tftrain.compat.variables import tf_variable
+from tftrain.compat.version import KERAS_3, is_stock, keras
+
+# What Keras notes on its objects as they are named, called or fitted. No step depends on it.
+BOOKKEEPING = frozenset(
+    (
+        *("name", "_name", "_name_scope", "_parent_path", "_path", "_called", "_tracker", "build", "quantize"),
+        *("_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value", "_outbound_nodes_value", "_nodes_by_depth"),
+        *("_losses", "_loss_ids", "_thread_local", "_obj_reference_counts_dict", "_saved_model_inputs_spec"),
+        *("_saved_model_args_spec", "_saved_model_kwargs_spec", "_self_name_based_restores", "_self_update_uid"),
+        *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+        *("train_function", "train_tf_function", "test_function", "predict_function", "_eval_epoch_iterator"),
+        *("history", "stop_training", "stop_evaluating", "stop_predicting", "optimizer", "_eval_data_handler"),
+        *("_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_compile_config"),
+        *("_auto_config", "_tracked", "_cluster_coordinator", "_function_with_variables"),
+    )
+)
+_OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
+VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")
+# The kinds of object whose attributes Keras's own code reads during a step.
+CONFIGURABLE = (
+    keras.layers.Layer,
+    keras.losses.Loss,
+    keras.metrics.Metric,
+    keras.regularizers.Regularizer,
+    keras.constraints.Constraint,
+    keras.optimizers.schedules.LearningRateSchedule,
+    keras.mixed_precision.Policy,
+)
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def learned_weights(layer: Any) -> list[Any]:
+    """The weights, without the sublayers', that are trainable when the layer is."""
+    return list(layer._trainable_variables if KERAS_3 else layer._trainable_weights)
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """A layer's weights without its sublayers', in an order that freezing does not change."""
+    return [
+        *learned_weights(layer),
+        *(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights),
+    ]
+
+
+def module_weights(layer: Any) -> list[Any]:
+    """The variables of the `tf.Module`s that a layer holds. Only Keras 2 trains them."""
+    held = () if KERAS_3 else layer._flatten_modules(recursive=False, include_self=False)
+    return [v for module in held if not isinstance(module, keras.layers.Layer) for v in module.variables]
+
+
+def stable_weights(layer: Any) -> list[Any]:
+    """All weights under a layer, in an order that is the same on Keras 2 and 3 whatever is frozen."""
+    found: dict[int, Any] = {}
+
+    def visit(current: Any) -> None:
+        if not isinstance(current, keras.metrics.Metric):
+            found.update({id(weight): weight for weight in (*own_weights(current), *module_weights(current))})
+            for child in current._flatten_layers(include_self=False, recursive=False):
+                visit(child)
+
+    visit(layer)
+    return list(found.values())
+
+
+def weights_to_unfreeze(layer: Any) -> list[Any]:
+    """Keras 3 also freezes single weights, such as the kernel beneath a LoRA adapter. Those stay frozen."""
+    if not KERAS_3:
+        return []
+    adapted = [vars(layer).get(name) for name in ("_kernel", "_embeddings") if getattr(layer, "lora_enabled", False)]
+    candidates = [weight for weight in learned_weights(layer) if weight.trainable or not layer.trainable]
+    return [weight for weight in candidates if not any(weight is base for base in adapted)]
+
+
+def set_trainable_alone(layer: Any, trainable: bool, weights: Sequence[Any]) -> None:
+    """Set `trainable` on a layer and on `weights_to_unfreeze`, without passing it on to the sublayers."""
+    layer._trainable = trainable
+    for weight in weights:
+        weight.trainable = trainable
+
+
+def untracked_variables(model: Any) -> list[str]:
+    """Names of the attributes with raw `tf.Variable`s that Keras neither trains nor saves."""
+    tracked = {id(tf_variable(weight)) for weight in (*stable_weights(model), *model.variables)}
+    seen: set[int] = set()
+
+    def holds_one(value: Any) -> bool:
+        if isinstance(value, tf.Variable):
+            return id(tf_variable(value)) not in tracked
+        if id(value) in seen or isinstance(value, CONFIGURABLE) or is_stock(type(value)) or is_keras_optimizer(value):
+            return False
+        seen.add(id(value))
+        if isinstance(value, (Mapping, list, tuple)):
+            return any(map(holds_one, value.values() if isinstance(value, Mapping) else value))
+        is_users = not type(value).__module__.startswith(("tensorflow", "tftrain", "builtins", "weakref"))
+        return (is_users or isinstance(value, tf.Module)) and holds_one(getattr(value, "__dict__", None))
+
+    return [
+        f"{layer.name}.{name}"
+        for layer in all_layers(model)
+        for name, held in vars(layer).items()
+        if name not in BOOKKEEPING and not name.startswith(_OF_KERAS) and holds_one(held)
+    ]
+
+
+def penalised_weights(model: Any) -> list[Any]:
+    """The weights whose regulariser counts only while they are trainable, as on Keras 3."""
+    return [w for w in stable_weights(model) if KERAS_3 and getattr(w, "regularizer", None) is not None]
+
+
+def finalize_state(model: Any) -> None:
+    """Let layers such as `Normalization` derive their constants from weights that were just assigned."""
+    derived = [layer for layer in all_layers(model) if overrides(layer, "finalize_state", keras.layers.Layer)]
+    derived = [layer for layer in derived if layer.built and own_weights(layer)]
+    for layer in derived:
+        layer.finalize_state()
+    if derived:
+        forget_traces(model)
+
+
+def forget_traces(model: Any) -> None:
+    """Those of Keras's own `fit`, `evaluate` and `predict`, which hold the layers' constants."""
+    vars(model).update(train_function=None, test_function=None, predict_function=None)
+
+
+def is_built(model: Any) -> bool:
+    return bool(model.built) and (not KERAS_3 or all(layer.built for layer in model.layers))
+
+
+def overrides(model: Any, method: str, base: type = keras.Model) -> bool:
+    """Whether a model has its own version of one of `keras.Model`'s methods."""
+    return method in vars(model) or getattr(type(model), method, None) is not getattr(base, method, None)
+
+
+def preprocessor(model: Any) -> Callable[..., Any] | None:
+    """What a KerasHub task applies to each batch (x, y, sample_weight) in its `fit` and `evaluate`."""
+    return None if getattr(model, "preprocessor", True) is None else getattr(model, "preprocess_samples", None)
+
+
+def bypassed_methods(model: Any) -> list[str]:
+    """The model's own versions of Keras's loop, which tftrain's loop takes the place of."""
+    found = []
+    for method in ("fit", "evaluate", "make_train_function", "make_test_function"):
+        owner = next((kind for kind in type(model).__mro__ if method in vars(kind)), keras.Model)
+        if method in vars(model) or not (is_stock(owner) or "preprocess_samples" in vars(owner)):
+            found.append(method)
+    return found
+
+
+def compilation(model: Any) -> Any:
+    """An object that each call of `compile` replaces, or None."""
+    return getattr(model, "_compile_config" if KERAS_3 else "compiled_loss", None)
+
+
+def compiled_settings(model: Any) -> dict[str, Any]:
+    """The loss, loss weights and metrics that were given to `compile`."""
+    losses = getattr(model, "_compile_loss" if KERAS_3 else "compiled_loss", None)
+    metrics = getattr(model, "_compile_metrics" if KERAS_3 else "compiled_metrics", None)
+    return {
+        "loss": getattr(losses, "_user_loss" if KERAS_3 else "_user_losses", None),
+        "loss_weights": getattr(losses, "_user_loss_weights", None),
+        "metrics": getattr(metrics, "_user_metrics", None),
+        "weighted_metrics": getattr(metrics, "_user_weighted_metrics", None),
+    }
+
+
+def model_loss(model: Any, x: Any, y: Any, prediction: Any, sample_weight: Any, training: bool) -> Any:
+    if KERAS_3 and hasattr(model, "_compute_loss"):  # It passes `training` only to a method that takes it.
+        return model._compute_loss(x=x, y=y, y_pred=prediction, sample_weight=sample_weight, training=training)
+    return autograph(model.compute_loss)(x, y, prediction, sample_weight)
+
+
+def strategy_of(model: Any) -> Any:
+    """The strategy in whose scope the model was built, or None."""
+    built_in = [getattr(tf_variable(weight), "_distribute_strategy", None) for weight in stable_weights(model)]
+    for strategy in built_in[:1] or [model.distribute_strategy]:
+        if strategy is not None and type(strategy).__name__ != "_DefaultDistributionStrategy":
+            return strategy
+    return None

@@ -1,0 +1,222 @@
+"""The three families of optimizers: Keras 3's, Keras 2's, and the legacy ones of TensorFlow 2.10."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tftrain.compat.patching import patched
+from tftrain.compat.variables import copies, is_variable, read, write
+from tftrain.compat.version import KERAS_3, is_stock, keras
+
+_MULTI = getattr(keras.optimizers, "MultiOptimizer", ())
+# What an optimizer's base class keeps of its use. All its other attributes are settings.
+_STATE = frozenset(
+    (
+        *("built", "_built", "_lock", "_tracker", "_variables", "_iterations", "_distribution_strategy", "_tracked"),
+        *("_learning_rate", "_current_learning_rate", "_trainable_variables", "_trainable_variables_indices"),
+        *("_hyper", "_hypers_created", "_slots", "_slot_names", "_weights", "_deferred_slot_restorations"),
+        *("_index_dict", "_sharded_variable_builders"),
+    )
+)
+
+
+def is_optimizer(value: Any) -> bool:
+    return hasattr(value, "apply_gradients") and not isinstance(value, type)
+
+
+def is_keras_optimizer(value: Any) -> bool:
+    """Unlike `is_optimizer`, it asks the object nothing, and a `Trainer` does not pass."""
+    return _base(type(value)) is not None
+
+
+def _base(kind: type) -> Any:
+    return next((base for base in reversed(kind.__mro__) if base.__name__ in ("Optimizer", "OptimizerV2")), None)
+
+
+def is_multi(optimizer: Any) -> bool:
+    """Whether it is a `MultiOptimizer` that only passes gradients on. Any other subclass is called whole."""
+    return isinstance(optimizer, _MULTI) and is_stock(optimizer.apply) and is_stock(optimizer.apply_gradients)
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer without its `LossScaleOptimizer`."""
+    scales = any(kind.__name__ in ("LossScaleOptimizer", "BaseLossScaleOptimizer") for kind in type(optimizer).__mro__)
+    return optimizer.inner_optimizer if scales else optimizer
+
+
+def members(optimizer: Any, weights: Sequence[Any] = ()) -> list[Any]:
+    """The optimizers of a `MultiOptimizer`, with those that its function gives `weights`; else the one itself."""
+    if not is_multi(optimizer):
+        return [optimizer]
+    for weight in weights:
+        with contextlib.suppress(Exception):  # Keras asks only about trainable weights, and then says what is wrong.
+            if is_optimizer(member := optimizer._optimizer_map(weight)) and member not in optimizer.optimizers:
+                member.loss_scale_factor = optimizer.loss_scale_factor
+                optimizer.optimizers.append(member)
+    return list(optimizer.optimizers)
+
+
+def member_for(optimizer: Any, variable: Any) -> Any:
+    if not is_multi(optimizer):
+        return optimizer
+    return optimizer.optimizers[optimizer._var_to_optimizer_idx[optimizer._var_key(variable)]]
+
+
+def _is_legacy(optimizer: Any) -> bool:
+    """The optimizers of TensorFlow 2.10, later kept as `optimizers.legacy`."""
+    return hasattr(optimizer, "_hyper")
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    if _is_legacy(optimizer):
+        optimizer._create_all_weights(variables)
+    else:
+        optimizer.build(list(variables))
+
+
+def optimizer_is_built(optimizer: Any) -> bool:
+    if _is_legacy(optimizer):
+        return bool(optimizer._slots) or optimizer._iterations is not None
+    return bool(optimizer.built if KERAS_3 else getattr(optimizer, "_built", False))
+
+
+def optimizer_knows(optimizer: Any, variable: Any) -> bool:
+    if _is_legacy(optimizer):
+        return not optimizer._slots or getattr(variable, "_unique_id", None) in optimizer._slots
+    known = optimizer._trainable_variables_indices if KERAS_3 else optimizer._index_dict
+    return optimizer._var_key(variable) in known
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    """All of an optimizer's state but its rate, which only Keras 3 lists."""
+    variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    rate = None if _is_legacy(optimizer) else optimizer._learning_rate
+    return [variable for variable in variables if variable is not rate]
+
+
+def unlisted_variables(optimizer: Any) -> list[Any]:
+    """Those that a subclass holds but does not list, such as the slots of an optimizer that it wraps."""
+    found = []
+    for value in tf.nest.flatten(list(_settings(optimizer).values())):
+        if is_optimizer(value):
+            found += [*optimizer_variables(value), *unlisted_variables(value)]
+        elif is_variable(value):
+            found.append(value)
+    listed = set(map(id, optimizer_variables(optimizer)))
+    return [variable for variable in found if id(variable) not in listed]
+
+
+def step_counter(optimizer: Any) -> Any:
+    """The variable that a `LearningRateSchedule` is given. Keras 3's `iterations` may be derived from it."""
+    return optimizer._iterations if KERAS_3 else optimizer.iterations
+
+
+def count_step(optimizer: Any) -> None:
+    write(step_counter(optimizer), copies(step_counter(optimizer))[0] + 1)
+
+
+def rate_source(optimizer: Any) -> Any:
+    """An optimizer's rate: a variable, a `LearningRateSchedule` or a function."""
+    if isinstance(optimizer, _MULTI) and not is_multi(optimizer):
+        return lambda: float("nan")  # Its own variable means nothing, so nothing may claim to set it.
+    if _is_legacy(optimizer):
+        optimizer._create_hypers()
+        return optimizer._hyper["learning_rate"]
+    return optimizer._learning_rate
+
+
+def _settings(optimizer: Any) -> dict[str, Any]:
+    return {name: v for name, v in vars(optimizer).items() if name not in _STATE and not name.startswith("_self_")}
+
+
+def copy_settings(optimizer: Any, twin: Any) -> None:
+    """Numbers such as `weight_decay`, which may have changed since the twin was made."""
+    plain = (bool, int, float, type(None))
+    vars(twin).update({name: value for name, value in _settings(optimizer).items() if isinstance(value, plain)})
+
+
+def clone_optimizer(optimizer: Any, same_rate: bool = False) -> Any:
+    """An unused optimizer with the same settings. Unless `same_rate`, its rate is a variable to be set.
+
+    `from_config` would lose what `get_config` leaves out, such as a subclass's arguments.
+    """
+    rate = rate_source(optimizer) if same_rate and not isinstance(optimizer, _MULTI) else 1.0
+    rate = rate if callable(rate) or isinstance(rate, float) else float(read(rate))
+    twin = object.__new__(type(optimizer))
+    _base(type(optimizer)).__init__(twin, name="twin", **({"learning_rate": rate} if KERAS_3 else {}))
+    if _is_legacy(optimizer):
+        twin._hyper.update(optimizer._hyper, learning_rate=rate)
+    elif not KERAS_3:
+        twin._learning_rate = twin._build_learning_rate(rate)
+    clones: dict[int, Any] = {}
+
+    def unused(value: Any) -> Any:
+        if is_optimizer(value):
+            return clones.get(id(value)) or clones.setdefault(id(value), clone_optimizer(value, True))
+        if is_variable(value):
+            return tf.Variable(read(value), trainable=False)
+        if isinstance(value, (list, Mapping)) and any(map(is_variable, tf.nest.flatten(value))):
+            return [] if isinstance(value, list) else {}  # Slots, which `build` makes anew.
+        if isinstance(value, (list, dict)):
+            return list(map(unused, value)) if isinstance(value, list) else dict(value)
+        return value
+
+    settings = _settings(optimizer)
+    if isinstance(optimizer, _MULTI):
+        clones.update({id(member): clone_optimizer(member, same_rate) for member in optimizer.optimizers})
+        settings["_optimizer_map"] = lambda variable: unused(optimizer._optimizer_map(variable))
+    vars(twin).update({name: unused(value) for name, value in settings.items()})
+    return twin
+
+
+def move_into_scope(optimizer: Any) -> None:
+    """Make an unused optimizer's variables anew in the current scope. The user's references stay valid."""
+    inner = inner_optimizer(optimizer)
+    for part in {id(part): part for part in (inner, *members(inner))}.values():
+        fresh = vars(clone_optimizer(part, same_rate=True))
+        vars(part).update({name: v for name, v in fresh.items() if name not in ("_optimizer_map", "_inner_optimizers")})
+    if inner is not optimizer:
+        settings = {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
+        vars(optimizer).update(vars(type(optimizer)(inner, **settings)))
+
+
+def apply_reduced(optimizer: Any, pairs: list[tuple[Any, Any]]) -> None:
+    """Apply gradients that are already summed over the replicas."""
+    if _is_legacy(optimizer):
+        optimizer.apply_gradients(pairs, experimental_aggregate_gradients=False)
+    elif not KERAS_3:
+        optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
+    else:
+        optimizer.apply_gradients(pairs)
+
+
+@contextlib.contextmanager
+def no_aggregation(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Keras 3 has no argument to skip its own sum over the replicas."""
+    with contextlib.ExitStack() as patches:
+        for optimizer in optimizers:
+            patches.enter_context(patched(optimizer, _all_reduce_sum_gradients=list))
+            patches.enter_context(no_aggregation([held for held in vars(optimizer).values() if is_optimizer(held)]))
+        yield
+
+
+def loss_scale_settings(optimizer: Any) -> tuple[float, int | None] | None:
+    """A `LossScaleOptimizer`'s first scale, and the steps after which it doubles if it is dynamic."""
+    if inner_optimizer(optimizer) is optimizer:
+        return None
+    return float(optimizer.initial_scale), optimizer.dynamic_growth_steps
+
+
+def loss_scale_variables(optimizer: Any, variables: Sequence[Any]) -> tuple[Any, Any] | None:
+    """A dynamic `LossScaleOptimizer`'s own scale and counter."""
+    if inner_optimizer(optimizer) is optimizer or optimizer.dynamic_growth_steps is None:
+        return None
+    if not KERAS_3:
+        return optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter
+    if not optimizer.built:
+        optimizer.build(list(variables))
+    return optimizer.dynamic_scale, optimizer.step_counter

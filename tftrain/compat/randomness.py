@@ -1,0 +1,63 @@
+"""The state of random layers, and TensorFlow's global seed."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from tftrain.compat.models import all_layers
+from tftrain.compat.variables import copies, write
+from tftrain.compat.version import KERAS_3
+
+
+def random_states(model: Any) -> list[Any]:
+    """The variables behind dropout and other random layers."""
+    layers = all_layers(model)
+    if KERAS_3:
+        return [seeds.state for layer in layers for seeds in layer._seed_generators]
+    states = [held.state for layer in layers for held in vars(layer).values() if isinstance(held, tf.random.Generator)]
+    for layer in layers:
+        generator = getattr(layer, "_random_generator", None)
+        if generator is None or generator._rng_type == "stateless" or not _draws_numbers(layer):
+            continue
+        if generator._rng_type != "stateful":  # The default keeps its state where nothing can save it.
+            generator._rng_type, generator._built = "stateful", False
+        generator._maybe_init()
+        states.append(generator._generator.state)
+    return states
+
+
+def _draws_numbers(layer: Any) -> bool:
+    rates = [getattr(layer, name) for name in ("dropout", "recurrent_dropout") if hasattr(layer, name)]
+    return not rates or any(rates)
+
+
+def seed_state(state: Any, seed: int) -> None:
+    """Keras 3 keeps (seed, counter); Keras 2 keeps (counter, counter, key)."""
+    write(state, np.array([seed % 2**31, 0] if KERAS_3 else [0, 0, seed], np.int64))
+
+
+def shift_seeds(states: Sequence[Any], replica_ids: Sequence[int], sign: int) -> None:
+    """Move each replica's seeds apart, or back. Keras 2's generators tell replicas apart themselves."""
+    for state in states if KERAS_3 else ():
+        for replica, replica_copy in zip(replica_ids, copies(state), strict=True):
+            shift = tf.constant([sign * replica * 7919, 0], tf.int64)
+            replica_copy.assign(tf.cast(tf.cast(replica_copy, tf.int64) + shift, replica_copy.dtype))
+
+
+@contextlib.contextmanager
+def tf_seed(seed: int) -> Iterator[None]:
+    """Set TensorFlow's global seed for a while. `tf.random.set_seed` would discard the compiled steps."""
+    current = context.context()
+    before = current._seed, getattr(current, "_rng", None)
+    current._seed, current._rng = seed, random.Random(seed)
+    try:
+        yield
+    finally:
+        current._seed, current._rng = before

@@ -1,0 +1,122 @@
+"""Training data of unknown length, read `steps` batches an epoch: endless data goes on, and finite data restarts."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tftrain.data import batches, seeds
+from tftrain.data.batches import Batch
+from tftrain.data.sources import Source
+from tftrain.errors import warn
+
+# Data that goes on for this long after its first epoch is taken to be endless.
+LOOKAHEAD_BATCHES, LOOKAHEAD_BYTES = 64, 256 << 20
+
+
+class Place(NamedTuple):
+    """Where an epoch begins in endless data."""
+
+    opened: int  # The epoch that began at its first batch.
+    batches: int
+    checksum: int | None  # Of that first batch, by which a resumed run knows the data.
+
+
+class Stream(Source):
+    """One iterator over `source` that outlives the epoch."""
+
+    def __init__(self, source: Source, place: Place | None = None) -> None:
+        super().__init__(source.data, source.reading)
+        self._source, self._passes = source, source.passes
+        self.place = place or Place(source.reading.epoch, 0, None)
+        self.endless = source.endless or place is not None
+        self.left_over: int | None = None  # The batches after the first epoch's, if the data turned out to end.
+        self._iterator: Iterator[Batch] | None = None
+        self._ahead: collections.deque[Batch | Exception] = collections.deque()
+        self._handed = 0
+        self._globals: Any = None  # Of the random generators, as the last epoch left them.
+
+    def size(self) -> None:
+        return None
+
+    @property
+    def passes(self) -> int:
+        return self._passes if self.left_over is None else self._source.passes
+
+    def why_inexact(self) -> str | None:
+        return self._source.why_inexact()
+
+    def is_the_saved_data(self) -> bool:
+        """Whether it begins with the batch that the saved run's data began with."""
+        expected = self.place.checksum
+        with seeds.borrowed_globals():
+            self._open()
+            self._look_ahead(1)
+            self._globals = seeds.get_globals()
+        return expected in (None, self.place.checksum)
+
+    def begin(self) -> int:
+        if self._globals is None or self._handed > self.place.batches:
+            self._iterator, self._handed = None, 0
+        return self.place.batches - self._handed
+
+    def read(self, start: int) -> Iterator[Batch]:
+        if self._iterator is None:
+            self._open()
+        else:
+            seeds.put_globals(self._globals)
+        self._globals = None
+        while (batch := self._ahead.popleft() if self._ahead else self._next()) is not None or self._starts_over():
+            if isinstance(batch, Exception):
+                raise batch
+            if batch is not None:
+                self._handed += 1
+                yield self.reading.workers.share(batch)
+
+    def finish(self, complete: bool) -> None:
+        if complete and not self.endless:
+            self.endless = self._look_ahead(LOOKAHEAD_BATCHES)
+            self.left_over = None if self.endless else len(self._ahead)
+        self._globals = seeds.get_globals()
+
+    def _open(self) -> None:
+        source = self._source
+        source.reading = dataclasses.replace(source.reading, epoch=self.place.opened)
+        self._iterator, self._handed = source.whole_batches(), 0
+        self._ahead.clear()
+
+    def _next(self) -> Batch | None:
+        assert self._iterator is not None
+        batch = next(self._iterator, None)
+        if batch is not None and not self._handed and not self._ahead:
+            self.place = self.place._replace(checksum=batches.checksum(batch.leaves))
+        return batch
+
+    def _starts_over(self) -> bool:
+        """After the end of data that was taken to be endless."""
+        if not self.endless or not self._handed:
+            return False
+        warn(
+            f"{self.reading.role} has gone on from epoch to epoch as endless data does, but has ended. It starts over."
+        )
+        self._iterator = self._source.whole_batches()
+        self._look_ahead(1)
+        return bool(self._ahead)
+
+    def _look_ahead(self, limit: int) -> bool:
+        """Whether the data goes on that far. What is read is kept, and so is an error, until its turn comes."""
+        size = 0
+        while len(self._ahead) < limit and size < LOOKAHEAD_BYTES:
+            try:
+                batch = self._next()
+            except Exception as error:
+                self._ahead.append(error)
+                break
+            if batch is None:
+                return False
+            self._ahead.append(Batch(batch.form, list(map(copy.copy, batch.leaves))))  # A loader may refill its arrays.
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in batch.leaves)
+        return True

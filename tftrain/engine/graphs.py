@@ -1,0 +1,55 @@
+"""Whether two traces compute the same, so that the one that is compiled already can stand for both."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def signature(function: Any) -> tuple[Any, ...]:
+    """Of a concrete function. It leaves out names, which TensorFlow numbers within a process."""
+    definition = function.graph.as_graph_def()
+    library = {inner.signature.name: inner for inner in definition.library.function}
+
+    @functools.cache
+    def of_function(name: str) -> bytes:
+        inner = library[name]
+        results = [inner.ret[result.name] for result in inner.signature.output_arg]
+        return digest([argument.name for argument in inner.signature.input_arg], inner.node_def, results)
+
+    def of_attribute(value: Any) -> Any:
+        called = [value.func] if value.HasField("func") else value.list.func
+        return [of_function(inner.name) for inner in called] or value.SerializeToString(deterministic=True)
+
+    def digest(arguments: Sequence[str], nodes: Sequence[Any], results: Iterable[str]) -> bytes:
+        places = {name: place for place, name in enumerate([*arguments, *(node.name for node in nodes)])}
+
+        def edges(names: Iterable[str]) -> list[Any]:
+            parts = [name.partition(":") for name in names]
+            after = sorted(places[name[1:]] for name, _, _ in parts if name.startswith("^"))
+            return [*((places[name], output) for name, _, output in parts if not name.startswith("^")), after]
+
+        total = hashlib.blake2b(repr(edges(results)).encode())
+        for node in nodes:
+            attributes = [(key, of_attribute(node.attr[key])) for key in sorted(node.attr) if not key.startswith("_")]
+            kind = of_function(node.op) if node.op in library else node.op
+            total.update(repr((kind, node.device, edges(node.input), attributes)).encode())
+        return total.digest()
+
+    body = digest([], definition.node, [output.name for output in function.outputs])
+    return body, repr(_names(function.structured_outputs)), *map(_of_capture, function.captured_inputs)
+
+
+def _names(structure: Any) -> Any:
+    return tf.nest.map_structure(lambda _: None, structure)
+
+
+def _of_capture(tensor: Any) -> Any:
+    if tensor.dtype in (tf.resource, tf.variant, tf.string):
+        return id(tensor)  # The function that it is compared with keeps it alive.
+    return tuple(tensor.shape), hashlib.blake2b(np.asarray(tensor).tobytes()).digest()

@@ -1,0 +1,234 @@
+"""What is being trained and how: the models, loss, optimizers and metrics, and the variables that they own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tftrain import compat
+from tftrain.compat import keras
+from tftrain.engine.loss import Loss
+from tftrain.engine.metrics import Metrics
+from tftrain.engine.rate import Rate
+from tftrain.engine.replicas import Replicas
+from tftrain.engine.updates import Updater, resolve_optimizer
+from tftrain.engine.watch import Watcher, fingerprint
+from tftrain.errors import warn
+
+_METRICS = ("metrics", "weighted_metrics")
+
+
+class Objective(NamedTuple):
+    """As the user gave it. What is None or empty is taken from `model.compile`."""
+
+    loss: Any
+    optimizer: Any
+    metrics: Any
+    weighted_metrics: Any
+    loss_weights: Any
+    regularize: bool
+    accumulate: int
+
+
+class Learner:
+    """The main model and its updater go by the name ""."""
+
+    def __init__(self, steps: Any, objective: Objective) -> None:
+        self.steps, self.model = steps, steps.model
+        self.replicas = Replicas(compat.strategy_of(self.model))
+        self.models: dict[str, Any] = {"": self.model}
+        self.updaters: dict[str, Updater] = {}
+        self.watcher = Watcher(self._watched)
+        self._no_rate = Rate()
+        self._metrics_given: Any = None
+        self._optimizer_name: str | None = None
+        self.configure(objective)
+
+    def configure(self, objective: Objective) -> None:
+        """What equals the present setting stays, so that it is not traced again."""
+        if objective.loss is not None:
+            self._refuse_to_bypass_the_model()
+        self.objective, self._compilation = objective, compat.compilation(self.model)
+        self.regularizes, self.accumulates = objective.regularize, objective.accumulate > 1
+        compiled = compat.compiled_settings(self.model) if objective.loss is None else {}
+        taken = {name: value for name, value in compiled.items() if _is_unset(getattr(objective, name))}
+        chosen = objective._replace(**taken)
+        loss = None if _is_unset(chosen.loss) else chosen.loss
+        self.loss = None if loss is None else Loss(self.model, loss, chosen.loss_weights, "loss" in taken)
+        self._set_metrics({what: getattr(chosen, what) for what in _METRICS}, [n for n in _METRICS if n in taken])
+        self._set_optimizer()
+        self._check_combinations()
+
+    def follow_model(self) -> None:
+        """Take up a new `compile`, and the layers that the model has now."""
+        if compat.compilation(self.model) is not self._compilation:
+            self.configure(self.objective)
+        self._set_optimizer()
+        for updater in self.updaters.values():
+            if compat.is_multi(updater.optimizer):
+                weights = sorted(self.weights(), key=lambda weight: not weight.trainable)
+                learned = {id(weight) for layer in self.layers() for weight in compat.learned_weights(layer)}
+                with self.replicas.scope():
+                    updater.rate.follow(compat.members(updater.optimizer, [w for w in weights if id(w) in learned]))
+
+    @property
+    def rate(self) -> Rate:
+        return self.updaters[""].rate if "" in self.updaters else self._no_rate
+
+    def updater_of(self, optimizer: Any) -> Updater:
+        for name, updater in self.updaters.items():
+            if optimizer is updater.given or optimizer is updater.stands_for or (optimizer is None and name == ""):
+                return updater
+        if optimizer is None:
+            raise ValueError("Training needs an optimizer: pass optimizer=, or compile the model with one.")
+        raise ValueError("The step uses an optimizer that the trainer does not know. Pass it to register().")
+
+    def overrides(self, method: str) -> bool:
+        """Whether the trainer has a step or a `compute_loss` of the user's."""
+        function = getattr(getattr(self.steps, method), "__func__", None)
+        return not str(getattr(function, "__module__", "")).startswith("tftrain.")
+
+    def uses_models_step(self, training: bool) -> bool:
+        ours, theirs = ("train_step", "train_step") if training else ("val_step", "test_step")
+        return compat.overrides(self.model, theirs) and not self.overrides(ours)
+
+    def uses_models_metrics(self) -> bool:
+        """Keras's own `compute_metrics`, which an override calls, needs a compiled model and one device."""
+        usable = compat.compilation(self.model) is not None and not self.replicas.strategy
+        return usable and compat.overrides(self.model, "compute_metrics")
+
+    def needs_targets(self) -> bool:
+        custom = self.overrides("train_step") or self.overrides("compute_loss")
+        own = self.uses_models_step(training=True) or compat.overrides(self.model, "compute_loss")
+        return self.loss is not None and not (self.loss.is_output or custom or own)
+
+    def steps_log_alike(self) -> bool:
+        """Whether validation is sure to log the names that training does."""
+        custom = self.overrides("train_step") or self.overrides("val_step")
+        return not custom and not any(map(self.uses_models_step, (True, False)))
+
+    def layers(self) -> list[Any]:
+        return unique(layer for model in self.models.values() for layer in compat.all_layers(model))
+
+    def weights(self) -> list[Any]:
+        """Of all models, in an order that freezing does not change."""
+        found = (weight for model in self.models.values() for weight in compat.stable_weights(model))
+        return [weight for weight in unique(found) if not compat.is_table(weight)]
+
+    def trainable(self) -> list[int]:
+        """The positions of the trainable weights in `weights()`."""
+        trainable = {id(weight) for model in self.models.values() for weight in model.trainable_weights}
+        return [position for position, weight in enumerate(self.weights()) if id(weight) in trainable]
+
+    def random_states(self) -> list[Any]:
+        with self.replicas.scope():
+            return unique(state for model in self.models.values() for state in compat.random_states(model))
+
+    def models_metrics(self) -> dict[str, Any]:
+        """Those that layers update themselves, and the parts of a loss that the model's `compute_loss` tracks."""
+        found = [metric for model in self.models.values() for metric in compat.layer_metrics(model)]
+        if compat.overrides(self.model, "compute_loss"):
+            found += [tracker for tracker in compat.loss_trackers(self.model) if tracker.name != "loss"]
+        return {metric.name: metric for metric in found}
+
+    def metric_objects(self) -> list[Any]:
+        own = (
+            compat.overrides(self.model, name)
+            for name in ("train_step", "test_step", "compute_loss", "compute_metrics")
+        )
+        compiled = self.model.metrics if any(own) else []
+        return unique([*{**self.models_metrics(), **self.metrics.objects()}.values(), *compiled])
+
+    def metric_variables(self) -> list[Any]:
+        return unique(variable for metric in self.metric_objects() for variable in metric.variables)
+
+    def reset_metrics(self) -> None:
+        for metric in self.metric_objects():
+            metric.reset_state()
+
+    def uses_float16(self) -> bool:
+        return any(layer.dtype_policy.name == "mixed_float16" for layer in self.layers())
+
+    def float_dtype(self) -> str:
+        """What float64 data becomes: it stays only for a float64 model."""
+        return "float64" if any(layer.dtype == "float64" for layer in self.layers()) else keras.backend.floatx()
+
+    def build_optimizer(self, updater: Updater, variables: Sequence[Any], slots: int = 0) -> None:
+        weights = self.weights()
+        known = set(map(id, weights))
+        if strangers := [compat.variable_name(variable) for variable in variables if id(variable) not in known]:
+            raise ValueError(
+                f"The step trains {', '.join(strangers)}, which no known model holds, so a resume would lose "
+                "it. Pass its model or layer to register()."
+            )
+        updater.build(variables, weights, slots)
+
+    def warn_of_bypassed_methods(self) -> None:
+        methods = compat.bypassed_methods(self.model)
+        if compat.overrides(self.model, "compute_metrics") and not self.uses_models_metrics():
+            methods.append("compute_metrics")
+        if methods:
+            warn(
+                f"{type(self.model).__name__} has its own {' and '.join(methods)}, which tftrain does not call. "
+                "Move what that does to the data into unpack=, and the rest into a callback or a Trainer subclass."
+            )
+
+    def _watched(self) -> list[Any]:
+        """Everything from which a step can read a Python value."""
+        loss = self.loss and (self.loss.given, self.loss.weights)
+        optimizers = [(updater.given, len(updater.groups)) for updater in self.updaters.values()]
+        settings = self.regularizes, self.rate.every_step, list(self.metrics.objects().values())
+        return [self.steps, list(self.models.values()), loss, optimizers, self.metrics.given, settings]
+
+    def _set_metrics(self, given: dict[str, Any], compiled: list[str]) -> None:
+        if self.uses_models_metrics():  # It feeds the compiled ones itself.
+            given = {what: () if what in compiled else metrics for what, metrics in given.items()}
+        rules = compiled, self.loss is None or self.loss.takes_all_outputs
+        metrics, before = Metrics(self.model, given, *rules), self._metrics_given
+        marks = fingerprint([metrics.given, rules], of_metrics=True)
+        # A script may pass the same objects, which have been built by now, or equal ones made anew.
+        if before is None or not (marks == before[0] or (given, rules) == before[1]):
+            self.metrics, self._metrics_given = metrics, (marks, (given, rules))
+
+    def _set_optimizer(self) -> None:
+        given, main = self.objective.optimizer, self.updaters.get("")
+        optimizer = getattr(self.model, "optimizer", None) if given is None else given
+        name = optimizer if isinstance(optimizer, str) else None
+        if optimizer is None or (main and (optimizer is main.given or (name and name == self._optimizer_name))):
+            return
+        half_precision = self.uses_float16() and not self.uses_models_step(training=True)
+        updater = Updater(resolve_optimizer(optimizer, self.replicas), self.replicas, half_precision)
+        updater.rate.schedule = self.rate.schedule
+        self.updaters[""], self._optimizer_name = updater, name
+
+    def _refuse_to_bypass_the_model(self) -> None:
+        for method in ("train_step", "compute_loss"):
+            if compat.overrides(self.model, method) and not (self.overrides(method) or self.overrides("train_step")):
+                raise ValueError(
+                    f"The model has its own {method}, which loss= would bypass. Pass loss=None, and give the "
+                    "loss to model.compile if that method needs one."
+                )
+
+    def _check_combinations(self) -> None:
+        if self.uses_models_step(training=True) and (self.accumulates or self.replicas.strategy):
+            raise ValueError(
+                "The model's own train_step applies its gradients itself, so "
+                f"{'accumulate=' if self.accumulates else 'a strategy'} cannot work. "
+                "Move the step into a Trainer subclass."
+            )
+        if any(map(self.uses_models_step, (True, False))) and (
+            self.objective.metrics or self.objective.weighted_metrics
+        ):
+            raise ValueError(
+                "The model's own train_step or test_step feeds its own metrics. Give them to model.compile."
+            )
+        if self.accumulates and self.loss is not None and self.loss.sums_over_samples():
+            raise ValueError("accumulate= averages over batches, so it needs a mean, not a loss with reduction='sum'.")
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, (tuple, dict)) and not value)
+
+
+def unique(items: Iterable[Any]) -> list[Any]:
+    return list({id(item): item for item in items}.values())
