@@ -88,3 +88,10 @@ print(settings() == before)
 """
     assert python("-c", script).strip() == "True"
     assert all(getattr(tftrain, name).__doc__ for name in tftrain.__all__)
+
+
+@pytest.mark.parametrize("text", ["epoch,loss\n0,0.5\n1,NA\n", ",loss\n0,0.5\n1,\n"], ids=["CSVLogger", "pandas"])
+def test_files_that_count_epochs_from_0(text):
+    Path("log.csv").write_text(text)
+    read = History.read("log.csv")
+    assert (read.epoch, read.history["loss"]) == ([0, 1], approx([0.5, math.nan], nan_ok=True))

@@ -1,4 +1,6 @@
+import contextlib
 import itertools
+import sqlite3
 import threading
 import time
 import traceback
@@ -22,7 +24,9 @@ from tests.helpers import (
     net,
     samples,
     sgd,
+    toy,
     trainer,
+    weight,
 )
 from tftrain import DataError
 from tftrain.data import feed
@@ -251,3 +255,52 @@ def test_the_users_global_generators_are_left_alone():
     np.random.seed(0)
     fit.fit(lambda epoch: (batch_with_losses(np.random.rand()) for _ in range(3)), epochs=2)
     assert np.random.rand() == expected
+
+
+def test_a_dataframe_of_floats_and_booleans():
+    frame = pytest.importorskip("pandas").DataFrame({"size": [1.5, 2.5], "red": [True, False]})
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1, kernel_initializer="ones")])
+    for data in ((frame, column(0.5, 0.5)), (frame.to_numpy(), column(0.5, 0.5)), [(frame, column(0.5, 0.5))]):
+        assert trainer(model).evaluate(data)["loss"] == 4
+
+
+@pytest.mark.parametrize("takes_sparse", [True, False])
+def test_a_scipy_matrix_stays_sparse_for_a_model_that_can_take_it(takes_sparse):
+    class Summing(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.built = toy(), True
+
+        def call(self, x):
+            rows = tf.sparse.sparse_dense_matmul(x, tf.ones((3, 1))) if takes_sparse else x @ tf.ones((3, 1))
+            return self.inner(rows)
+
+    matrix = pytest.importorskip("scipy.sparse").csr_matrix(np.eye(3))
+    fit = trainer(Summing())
+    assert fit.fit_one_epoch((matrix, column(0, 0, 0)))["loss"] == 1
+    assert weight(fit.model) == approx(0.8)
+
+
+def test_the_code_after_a_loaders_last_yield_runs():
+    class Rotating:
+        first = 1
+
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            yield batch_with_losses(self.first)
+            self.first += 1
+
+    assert still().fit(Rotating(), epochs=3).history["loss"] == approx([1, 2, 3])
+
+
+def test_data_that_is_bound_to_the_callers_thread():
+    def rows():
+        while True:
+            yield batch_with_losses(*connection.execute("select 4").fetchone())
+
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        with pytest.raises(DataError, match="pass read_ahead=False"):
+            still().fit(rows(), epochs=1, steps=2)
+        assert still(read_ahead=False).fit(rows(), epochs=2, steps=2).history["loss"] == [4, 4]

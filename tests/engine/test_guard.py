@@ -8,7 +8,7 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, column, in_batches, keras, layers, net, same_bits, samples, toy, trainer, weight
+from tests.helpers import TOY, column, in_batches, keras, layers, net, same_bits, samples, sgd, toy, trainer, weight
 from tftrain import NonFiniteError, compat, faults
 
 
@@ -76,3 +76,50 @@ def test_a_non_finite_validation_loss_is_reported_and_never_the_best():
     fit.restore("best")
     assert weight(fit.model) == approx(0.64)
     assert [path.name[:5] for path in Path("run").glob("ep*")] == ["ep002"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("jit", "accumulate"), [(False, 1), ("auto", 1), ("auto", 2)])
+def test_a_finite_gradient_that_would_overflow_a_moment_changes_nothing(jit, accumulate):
+    def run(*inputs):
+        fit = trainer(optimizer=keras.optimizers.Adam(0.1), on_nan="skip", jit=jit, accumulate=accumulate)
+        return fit, fit.fit_one_epoch([(column(x), column(0)) for x in inputs])
+
+    (fit, logs), (expected, expected_logs) = run(1, 1e10, 1, 1), run(1, np.nan, 1, 1)
+    assert logs == expected_logs
+    assert logs["skipped_batches"] == 1
+    assert same_bits(everything(fit), everything(expected))
+    assert weight(fit.model) == approx(0.7 if accumulate == 1 else 0.8, abs=0.01)
+
+
+def test_a_huge_gradient_that_does_no_harm_is_applied_and_later_steps_are_checked():
+    fit = trainer(loss=lambda y, p: tf.reduce_mean(p), optimizer=sgd(1.0, momentum=0.9))
+    with pytest.raises(NonFiniteError, match=r"step 3\): the first non-finite value is in the update of .*kernel"):
+        fit.fit([(column(x), column(0)) for x in (1.5e38, 1e-9, 1e-9)], epochs=1)
+    assert weight(fit.model) == approx(-2.85e38)
+
+
+@pytest.mark.parametrize("jit", [False, "auto"])
+def test_an_update_that_a_constraint_makes_nan(jit):
+    fit = trainer(toy(kernel_constraint=tf.math.log), jit=jit)
+    with pytest.raises(NonFiniteError, match=r"step 2\).*the update of"):
+        fit.fit([TOY] * 2, epochs=1)
+    assert weight(fit.model) == approx(np.log(0.8))
+
+
+def test_statistics_that_overflow_under_a_finite_loss():
+    model = keras.Sequential([keras.Input((1,)), layers.BatchNormalization()])
+    with pytest.raises(NonFiniteError, match=r"the update of .*moving_variance"):
+        trainer(model).fit((column(1e25, -1e25), column(0, 0)), epochs=1)
+    assert [values[0] for values in model.get_weights()] == [1, 0, 0, 1]
+
+
+@pytest.mark.core
+@pytest.mark.skipif(not hasattr(layers, "SpectralNormalization"), reason="needs TensorFlow 2.13")
+@pytest.mark.parametrize("jit", [False, "auto", "eager"])
+def test_a_weight_that_the_forward_pass_assigns_is_put_back(jit):
+    model = keras.Sequential([keras.Input((1,)), layers.SpectralNormalization(layers.Dense(3))])
+    before = model.get_weights()
+    with pytest.raises(NonFiniteError):
+        trainer(model, jit=jit).fit((column(np.nan), column(0)), epochs=1)
+    assert same_bits(model, before)

@@ -137,3 +137,11 @@ def test_ema_serves_validation_callbacks_and_files_but_not_training():
     assert seen[-1] == weight(model) == approx(weight(reference))
     reference.load_weights("run/last_epoch_weights.h5")
     assert same_bits(reference, model)
+
+
+@new_optimizers
+def test_under_ema_training_goes_on_from_the_weights_that_a_callback_sets():
+    model = toy()
+    setter = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch or model.set_weights([column(3)]))
+    fit = trainer(model, optimizer=sgd(use_ema=True, ema_momentum=0.5), callbacks=[setter])
+    assert fit.fit(TOY, epochs=3).history["loss"] == approx([1, 9, 2.4**2])

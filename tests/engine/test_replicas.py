@@ -178,3 +178,17 @@ def test_what_cannot_work_is_refused_by_name():
         trainer(on(2, toy), jit=True)
     with pytest.raises(tftrain.DataError, match="one row a sample"):
         trainer(on(2, toy)).fit([(TOY[0], column(1, 2, 3))], epochs=1)
+
+
+@pytest.mark.core
+def test_a_keras_loss_within_a_function_is_not_divided_among_the_replicas():
+    fit = trainer(on(2, toy), lambda y, p: keras.losses.MeanSquaredError()(y, p))
+    assert fit.fit_one_epoch(TOY)["loss"] == 1
+    assert weight(fit.model) == approx(0.8)
+
+
+def test_a_shard_of_ignored_labels():
+    model = on(2, lambda: keras.Sequential([keras.Input((1,)), layers.Dense(2, kernel_initializer="zeros")]))
+    fit = trainer(model, keras.losses.SparseCategoricalCrossentropy(True, ignore_class=255), sgd(1.0))
+    logs = fit.fit_one_epoch((np.ones((4, 1)), np.array([255, 255, 255, 1])), shuffle=False)
+    assert (logs["loss"], weight(model)) == approx((np.log(2), -0.5))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from pytest import approx
 
 import tftrain
@@ -130,3 +131,29 @@ def test_a_monitor_that_a_callback_may_add_later_is_a_warning():
             TOY, TOY, epochs=3
         )
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_callback_reads_the_running_values_and_evaluates_other_data(compiled):
+    model, seen = toy(), []
+
+    def look(batch, logs):
+        seen.append({name: float(value) for name, value in model.get_metrics_result().items()})
+        if compiled:
+            assert model.evaluate(column(10), column(0), verbose=0) == [100, 10]
+
+    metrics = [keras.metrics.MeanAbsoluteError("mae")]
+    if compiled:
+        model.compile("sgd", "mse", metrics=metrics)
+    options = {"callbacks": [stock.LambdaCallback(on_batch_end=look)], "metrics": () if compiled else metrics}
+    fit = trainer(model, None if compiled else "mse", sgd(0.0), **options)
+    assert fit.fit_one_epoch([batch_with_losses(1), batch_with_losses(9)])["mae"] == 2
+    assert seen == [{"loss": 1, "mae": 1}, {"loss": 5, "mae": 2}]
+
+
+def test_a_name_that_only_sounds_like_accuracy_should_fall():
+    def accel_mae(y, prediction):
+        return tf.abs(y - prediction)
+
+    stopper = stock.EarlyStopping("accel_mae")
+    assert trainer(metrics=[accel_mae], callbacks=[stopper]).fit(TOY, epochs=4).epoch == [0, 1, 2, 3]

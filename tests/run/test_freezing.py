@@ -1,9 +1,10 @@
 """Layers that are frozen for a part of the run."""
 
+import numpy as np
 import pytest
 from pytest import approx
 
-from tests.helpers import SPARSE, TOY, keras, layers, net, same_bits, samples, sgd, toy, trainer, weight
+from tests.helpers import SPARSE, TOY, keras, keras_3_only, layers, net, same_bits, samples, sgd, toy, trainer, weight
 
 pytestmark = pytest.mark.core
 
@@ -44,3 +45,21 @@ def test_freeze_keeps_frozen_batchnorm_frozen_and_the_batch_size_may_change():
     assert fit.step == 2 + 4
     assert same_bits(backbone.layers[1], norm)
     assert not same_bits(backbone.layers[0], first)
+
+
+@keras_3_only
+def test_the_kernel_beneath_a_lora_adapter_stays_frozen():
+    model = net(0, False)
+    model.layers[0].enable_lora(2)
+    bias, kernel, *adapter = sorted(model.layers[0].weights, key=lambda w: ("lora" in w.name, w.name))
+    before = [np.array(part) for part in (kernel, bias, *adapter)]
+    trainer(model, SPARSE, freeze={"first": 1}).fit(samples(), epochs=2, batch_size=8)
+    moved = [not np.array_equal(*pair) for pair in zip((kernel, bias, *adapter), before, strict=True)]
+    assert moved == [False, True, True, True]
+
+
+@keras_3_only
+def test_a_penalty_that_joins_the_loss_is_announced():
+    model = keras.Sequential([keras.Input((1,)), toy(kernel_regularizer="l2"), toy()])
+    with pytest.warns(UserWarning, match="val_loss jump by that penalty"):
+        trainer(model, freeze={model.layers[0]: 1}).fit(TOY, TOY, epochs=2)

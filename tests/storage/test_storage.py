@@ -68,7 +68,7 @@ def test_any_damage_to_a_state_file_is_noticed(data):
             state_file.read(path)
 
 
-def crafted(version=1, arrays=()):
+def crafted(version=state_file.VERSION, arrays=()):
     header = json.dumps({"arrays": arrays, "content": {"dict": []}}).encode()
     body = struct.pack("<8sIQ", b"TFTRAIN\n", version, len(header)) + header
     Path("a.state").write_bytes(body + struct.pack("<I", zlib.crc32(body)))

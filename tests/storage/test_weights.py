@@ -4,10 +4,25 @@ import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
+from pytest import approx
 
-from tests.helpers import SPARSE, TOY, keras, keras_3_only, layers, net, same_bits, samples, toy, trainer
+import tftrain
+from tests.helpers import (
+    KERAS_3,
+    SPARSE,
+    TOY,
+    column,
+    keras,
+    keras_3_only,
+    layers,
+    net,
+    same_bits,
+    samples,
+    sgd,
+    toy,
+    trainer,
+)
 from tftrain import CheckpointError, Saving, load_weights, save_weights
-from tftrain.compat import KERAS_3
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:The nested layer")]
 has_keras_format = pytest.mark.skipif(not hasattr(keras, "saving"), reason="needs TensorFlow 2.13")
@@ -142,3 +157,71 @@ def test_an_untracked_variable_is_named():
     model.layers[0].gain = tf.Variable(1.0)
     with pytest.warns(UserWarning, match=rf"{model.layers[0].name}\.gain"):
         trainer(model).fit(TOY, epochs=1)
+
+
+def normalising(*values):
+    layer = layers.Normalization()
+    layer.adapt(column(*values))
+    return keras.Sequential([keras.Input((1,)), keras.Sequential([layer]), toy()])
+
+
+def test_a_loaded_normalization_layer_takes_effect():
+    trainer(normalising(8, 12), optimizer=sgd(0.0), run_dir="run").fit(TOY, epochs=1)
+    loaded, resumed = normalising(-1, 1), trainer(normalising(-1, 1), optimizer=sgd(0.0), run_dir="run")
+    assert loaded.predict(column(14), verbose=0) == approx(14)
+    tftrain.load_weights(loaded, "run/last_epoch_weights.h5")
+    assert loaded.predict(column(14), verbose=0) == approx(2)
+    assert resumed.fit((column(14), column(0)), epochs=2).history["loss"][1] == approx(4)
+
+
+def looking_up(*vocabulary, rows=3):
+    numbered = keras.initializers.Constant(np.arange(rows)[:, None])
+    parts = (
+        layers.StringLookup(vocabulary=list(vocabulary)),
+        layers.Embedding(rows, 1, numbered),
+        layers.Flatten(),
+        toy(),
+    )
+    return keras.Sequential([keras.Input((1,), dtype="string"), *parts])
+
+
+@pytest.mark.parametrize("suffix", [".h5", pytest.param(".weights.h5", marks=has_keras_format)])
+def test_a_file_brings_its_vocabulary(suffix):
+    words, options = np.array([["cat"]], object), {"run_dir": "run", "saving": tftrain.Saving(suffix=suffix)}
+    trainer(looking_up("cat", "dog"), optimizer=sgd(0.0), **options).fit((words, column(0)), epochs=1)
+    loaded, resumed = looking_up("dog", "cat"), trainer(looking_up("dog", "cat"), optimizer=sgd(0.0), **options)
+    tftrain.load_weights(loaded, f"run/last_epoch_weights{suffix}")
+    assert float(loaded(tf.constant(words))[0, 0]) == 1
+    assert resumed.fit((words, column(0)), epochs=2).history["loss"] == [1, 1]
+
+
+@keras_3_only
+def test_a_vocabulary_that_is_not_restored_is_named():
+    tftrain.save_weights(looking_up("cat", "dog"), "ours.h5")
+    looking_up("cat", "dog").save_weights("theirs.weights.h5")
+    larger = looking_up("dog", "cat", "cow", rows=4)
+    with pytest.warns(UserWarning, match="is not one that .* was saved with, and is kept"):
+        tftrain.load_weights(larger, "ours.h5", skip_mismatch=True)
+    assert larger.layers[0].get_vocabulary()[1:] == ["dog", "cat", "cow"]
+    with pytest.warns(UserWarning, match="does not record the vocabulary"):
+        tftrain.load_weights(looking_up("dog", "cat"), "theirs.weights.h5")
+
+
+def test_a_variable_in_a_module_trains_and_is_saved_or_is_named():
+    class Holding(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.module = toy(), tf.Module()
+            self.module.factor = tf.Variable(1.0)
+
+        def call(self, x):
+            return self.inner(x) * self.module.factor
+
+    model, loaded = Holding(), Holding()
+    if KERAS_3:
+        with pytest.warns(UserWarning, match=r"neither trained nor saved: \w+\.module"):
+            trainer(model).fit(TOY, epochs=1)
+        return
+    trainer(model, run_dir="run").fit(TOY, epochs=1)
+    tftrain.load_weights(loaded, "run/last_epoch_weights.h5")
+    assert float(loaded.module.factor) == approx(0.8)
