@@ -13,7 +13,8 @@ from pytest import approx
 
 import tftrain
 from tests.helpers import SPARSE, TOY, At, Stop, keras, keras_3_only, net, same_bits, samples, sgd, toy, weight
-from tftrain import LossHistory, fit_one_epoch, plots, resume
+from tftrain import LossHistory, fit_one_epoch, resume
+from tftrain.support import plots
 
 QUIET = {"verbose": 0, "jit": False}
 

@@ -7,12 +7,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tftrain import arguments, compat, hooks, snapshot
+from tftrain import compat
+from tftrain.checkpoint import state as snapshot
+from tftrain.checkpoint.opening import ClassicStart
 from tftrain.compat import keras
-from tftrain.opening import ClassicStart
-from tftrain.options import Options, Request
 from tftrain.reporting.display import choose_display
+from tftrain.run import callbacks as hooks
+from tftrain.run.options import Options, Request
 from tftrain.storage.folder import RunFolder
+from tftrain.support import arguments
 from tftrain.trainer import Trainer
 
 _ORDER = "net, multiloss, loss_history, optimizer, epoch, epoch_step, epoch_step_val, gen, gen_val, Epoch"

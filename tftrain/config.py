@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tftrain import arguments, schedules
+from tftrain import schedules
 from tftrain.compat import keras
-from tftrain.options import Options
+from tftrain.run.options import Options
 from tftrain.storage.saving import Saving
+from tftrain.support import arguments
 
 _KEYS = (*Options.__annotations__, "loss", "optimizer", "parent_dir", "name", "pretrained")
 _SCHEDULES = ("constant", "cosine", "exponential", "one_cycle", "piecewise", "warmup")

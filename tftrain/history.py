@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tftrain import arguments, directions, plots
 from tftrain.errors import CheckpointError
+from tftrain.support import arguments, directions, plots
 
 HISTORY_FILE = "history.csv"
 VALIDATIONS_FILE = "validations.csv"

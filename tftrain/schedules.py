@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from tftrain import arguments
+from tftrain.support import arguments
 
 __all__ = ["Schedule", "constant", "cosine", "exponential", "one_cycle", "per_step", "piecewise", "warmup"]
 

@@ -8,19 +8,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tftrain import arguments, compat, config, snapshot
+from tftrain import compat, config
+from tftrain.checkpoint import state as snapshot
 from tftrain.compat import keras
 from tftrain.engine.learner import Learner
 from tftrain.engine.steps import Steps, current
 from tftrain.engine.updates import Updater
 from tftrain.errors import CheckpointError
 from tftrain.history import History
-from tftrain.loop import Loop
-from tftrain.options import Options, Request, as_setting, optimizer_setting
-from tftrain.run import Run
+from tftrain.loop.epochs import Loop
+from tftrain.run.options import Options, Request, as_setting, optimizer_setting
+from tftrain.run.run import Run
 from tftrain.storage import state_file, weights
 from tftrain.storage.folder import BEST, LAST
 from tftrain.storage.saving import Saving
+from tftrain.support import arguments
 
 _Path = str | os.PathLike[str]
 _RECORDED = (

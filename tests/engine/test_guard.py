@@ -9,7 +9,8 @@ from pytest import approx
 
 import tftrain
 from tests.helpers import TOY, column, in_batches, keras, layers, net, same_bits, samples, sgd, toy, trainer, weight
-from tftrain import NonFiniteError, compat, faults
+from tftrain import NonFiniteError, compat
+from tftrain.loop import nonfinite as faults
 
 
 def everything(fit):

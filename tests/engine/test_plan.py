@@ -7,8 +7,8 @@ from pytest import approx
 
 import tftrain
 from tests.helpers import SPARSE, TOY, assert_close, keras, layers, net, same_bits, samples, toy, trainer, weight
-from tftrain import passes
 from tftrain.engine import plan
+from tftrain.loop import evaluation as passes
 
 on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="the plans for a CPU")
 

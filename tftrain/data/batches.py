@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain.arguments import describe
 from tftrain.errors import DataError, warn
+from tftrain.support.arguments import describe
 
 Shape = tuple[int | None, ...]
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)

@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.arguments import describe
 from tftrain.data import batches, loading, pipelines
 from tftrain.data.batches import Batch, BatchFormat
 from tftrain.data.seeds import Seeds, borrowed_globals, derive
 from tftrain.data.workers import Workers
 from tftrain.errors import DataError
+from tftrain.support.arguments import describe
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tftrain import trees
 from tftrain.data.batches import Batch, take_rows
 from tftrain.errors import DataError
+from tftrain.support import trees
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain import compat, snapshot
+from tftrain import compat
+from tftrain.checkpoint import state as snapshot
 from tftrain.data import batches, loading, sources
 from tftrain.data.sources import Source
 from tftrain.diagnostics import targets
 from tftrain.diagnostics.scratch import Scratch, latest_loss_reader, read, scratch
 from tftrain.engine.stash import Stash
 from tftrain.errors import NonFiniteError
-from tftrain.run import same_arrays
+from tftrain.run.run import same_arrays
 from tftrain.storage import weights
 from tftrain.trainer import Trainer
 

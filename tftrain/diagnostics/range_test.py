@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, plots, schedules
+from tftrain import schedules
 from tftrain.diagnostics.scratch import latest_loss_reader, read, scratch
 from tftrain.errors import NonFiniteError
+from tftrain.support import arguments, plots
 from tftrain.trainer import Trainer
 
 _BLOWN_UP = 4  # Times the first loss.

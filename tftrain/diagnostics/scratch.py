@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, compat, freezing
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.data import batches
 from tftrain.data.seeds import borrowed_globals
@@ -20,10 +20,12 @@ from tftrain.data.sources import Source
 from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater
-from tftrain.loop import Loop
-from tftrain.options import Request
-from tftrain.run import Run
+from tftrain.loop.epochs import Loop
+from tftrain.run import freezing
+from tftrain.run.options import Request
+from tftrain.run.run import Run
 from tftrain.storage.saving import Saving
+from tftrain.support import arguments
 from tftrain.trainer import Trainer
 
 

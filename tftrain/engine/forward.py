@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.arguments import describe
 from tftrain.compat import keras
 from tftrain.data import batches
 from tftrain.data.batches import Batch
@@ -22,6 +21,7 @@ from tftrain.engine.outputs import Outputs
 from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater
 from tftrain.errors import warn
+from tftrain.support.arguments import describe
 
 
 class Counters(NamedTuple):

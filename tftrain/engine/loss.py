@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tftrain import arguments, compat
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.engine import outputs
 from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard
 from tftrain.errors import warn
+from tftrain.support import arguments
 
 _BY_SHAPE = ("crossentropy", "ce")
 

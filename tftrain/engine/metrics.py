@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain import compat, directions
-from tftrain.arguments import describe
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.engine import outputs
 from tftrain.engine.outputs import Outputs, Path
+from tftrain.support import directions
+from tftrain.support.arguments import describe
 
 SCOPE = "tftrain_metrics"
 _TOP_K = re.compile(r"top_?([1-9]\d*)(_acc|_accuracy)?")

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tftrain import arguments, compat
+from tftrain import compat
+from tftrain.support import arguments
 
 Path = tuple[Any, ...]  # The keys that lead to an output, or to a group of them.
 _ODD_BATCH_SIZE = 1013

@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.arguments import describe
 from tftrain.compat import keras
 from tftrain.engine.accumulation import Accumulator
 from tftrain.engine.loss_scale import LossScale, is_state, own_scale
 from tftrain.engine.rate import Rate
 from tftrain.engine.replicas import Replicas
+from tftrain.support.arguments import describe
 
 
 def resolve_optimizer(optimizer: Any, replicas: Replicas) -> Any:

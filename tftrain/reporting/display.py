@@ -11,8 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tftrain import plots
 from tftrain.history import History
+from tftrain.support import plots
 
 _SHORT = {"learning_rate": "lr"}
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tftrain import arguments, plots
 from tftrain.compat import keras
 from tftrain.errors import CheckpointError, warn
 from tftrain.storage import atomic
+from tftrain.support import arguments, plots
 
 
 class LossHistory(keras.callbacks.Callback):

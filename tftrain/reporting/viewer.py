@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tftrain import arguments, compat, plots
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.engine.stash import Stash
 from tftrain.reporting.display import Output, notebook_shell
 from tftrain.reporting.tensorboard import EventFiles
 from tftrain.storage import atomic
+from tftrain.support import arguments, plots
 
 MAX_SAMPLES = 32
 

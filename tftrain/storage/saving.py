@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tftrain import arguments
+from tftrain.support import arguments
 
 
 @dataclass(frozen=True, kw_only=True)

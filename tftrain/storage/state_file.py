@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import trees
 from tftrain.errors import CheckpointError
 from tftrain.storage import atomic, migration
+from tftrain.support import trees
 
 SUFFIX = ".state"
 VERSION = 2

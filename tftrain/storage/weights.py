@@ -14,9 +14,10 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from tftrain import arguments, compat
+from tftrain import compat
 from tftrain.errors import CheckpointError, warn
 from tftrain.storage import atomic, hdf5, lookups
+from tftrain.support import arguments
 
 KERAS_SUFFIX = ".weights.h5"
 

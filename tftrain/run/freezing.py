@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tftrain import arguments, compat
+from tftrain import compat
+from tftrain.support import arguments
 
 _FLAGS = "_tftrain_trainable_when_unfrozen"
 

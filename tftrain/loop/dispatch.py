@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import faults, snapshot
+from tftrain.checkpoint import state as snapshot
+from tftrain.checkpoint.saver import Keeper
 from tftrain.data import batches
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
 from tftrain.engine.runner import Dispatch
 from tftrain.errors import NonFiniteError, warn
-from tftrain.keeper import Keeper
-from tftrain.passes import Stepper
-from tftrain.progress import by_name
+from tftrain.loop import nonfinite as faults
+from tftrain.loop.evaluation import Stepper
 from tftrain.reporting.reporter import Reporter
-from tftrain.run import Run
+from tftrain.run.progress import by_name
+from tftrain.run.run import Run
 from tftrain.storage.folder import TENSORBOARD
 
 

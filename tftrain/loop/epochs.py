@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import freezing
+from tftrain.checkpoint.opening import Opener
+from tftrain.checkpoint.saver import Keeper
 from tftrain.data.feed import Feed
 from tftrain.errors import CheckpointError, NonFiniteError, warn
-from tftrain.keeper import Keeper
-from tftrain.opening import Opener
-from tftrain.options import Request
-from tftrain.passes import Stepper, Vote
+from tftrain.loop.cursor import Supply
+from tftrain.loop.dispatch import TrainingCalls
+from tftrain.loop.evaluation import Stepper, Vote
 from tftrain.reporting.reporter import Reporter
 from tftrain.reporting.viewer import BatchViewer
-from tftrain.run import Run, same_arrays
-from tftrain.signals import SecondInterrupt, Signals
+from tftrain.run import freezing
+from tftrain.run.options import Request
+from tftrain.run.run import Run, same_arrays
 from tftrain.storage import weights
 from tftrain.storage.folder import BEST, LAST
-from tftrain.supply import Supply
-from tftrain.training_calls import TrainingCalls
+from tftrain.support.signals import SecondInterrupt, Signals
 
 
 class Loop:

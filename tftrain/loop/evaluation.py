@@ -13,10 +13,10 @@ from tftrain.engine import guard
 from tftrain.engine.runner import Dispatch
 from tftrain.engine.stash import Stash
 from tftrain.errors import DataError
-from tftrain.progress import Means
 from tftrain.reporting.reporter import Reporter
-from tftrain.run import Run
-from tftrain.signals import Requested, Signals
+from tftrain.run.progress import Means
+from tftrain.run.run import Run
+from tftrain.support.signals import Requested, Signals
 
 SECONDS_A_CALL = 0.25
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tftrain import compat, trees
-from tftrain.arguments import describe
+from tftrain import compat
 from tftrain.compat import keras
-from tftrain.signals import SecondInterrupt
 from tftrain.storage import atomic
+from tftrain.support import trees
+from tftrain.support.arguments import describe
+from tftrain.support.signals import SecondInterrupt
 
 stock = keras.callbacks
 _PATIENT = (stock.EarlyStopping, stock.ReduceLROnPlateau)

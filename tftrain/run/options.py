@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, compat, hooks
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.engine.learner import Objective
 from tftrain.reporting import tensorboard
+from tftrain.run import callbacks as hooks
 from tftrain.schedules import Schedule
 from tftrain.storage.saving import Saving
+from tftrain.support import arguments
 
 
 @dataclass(kw_only=True)

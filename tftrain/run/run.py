@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import arguments, compat, freezing, hooks
+from tftrain import compat
 from tftrain.compat import keras
 from tftrain.data.seeds import Seeds, derive
 from tftrain.engine.learner import Learner as Setup
@@ -18,9 +18,12 @@ from tftrain.engine.runner import Runner
 from tftrain.engine.stash import Stash
 from tftrain.errors import warn
 from tftrain.history import History
-from tftrain.options import Options
-from tftrain.progress import Means, Progress
+from tftrain.run import callbacks as hooks
+from tftrain.run import freezing
+from tftrain.run.options import Options
+from tftrain.run.progress import Means, Progress
 from tftrain.storage.saving import best_counts
+from tftrain.support import arguments
 
 
 class Run:

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from tftrain import compat, snapshot, trees
+from tftrain import compat
+from tftrain.checkpoint import state as snapshot
 from tftrain.reporting.reporter import Reporter
-from tftrain.run import Run
+from tftrain.run.run import Run
 from tftrain.storage import atomic, saving, state_file, weights
 from tftrain.storage.folder import BEST, LAST, RunFolder
+from tftrain.support import trees
 
 _NAMED_BY_LOSS = re.compile(r"ep\d+[\w.-]*\.(h5|state)")
 

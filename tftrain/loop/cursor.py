@@ -16,8 +16,8 @@ from tftrain.data.seeds import Seeds
 from tftrain.data.sources import Reading, Source
 from tftrain.data.streams import Place, Stream
 from tftrain.errors import DataError, warn
-from tftrain.options import Request
-from tftrain.run import Run
+from tftrain.run.options import Request
+from tftrain.run.run import Run
 
 
 class Supply:

@@ -1,6 +1,6 @@
 import pytest
 
-from tftrain import directions
+from tftrain.support import directions
 
 pytestmark = pytest.mark.once
 NAMES = {

@@ -13,8 +13,8 @@ from tftrain import compat
 from tftrain.engine.plan import Plan
 from tftrain.errors import CheckpointError, warn
 from tftrain.history import History
-from tftrain.progress import Progress
-from tftrain.run import Run
+from tftrain.run.progress import Progress
+from tftrain.run.run import Run
 from tftrain.storage import lookups
 
 State = dict[str, Any]

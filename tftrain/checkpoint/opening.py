@@ -14,14 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 import tftrain
-from tftrain import compat, freezing, snapshot
+from tftrain import compat
+from tftrain.checkpoint import state as snapshot
+from tftrain.checkpoint.saver import Keeper
+from tftrain.checkpoint.state import State
 from tftrain.errors import CheckpointError
-from tftrain.keeper import Keeper
-from tftrain.options import Request, as_setting, differences
 from tftrain.reporting.reporter import Reporter
 from tftrain.reporting.tensorboard import EventFiles
-from tftrain.run import Run
-from tftrain.snapshot import State
+from tftrain.run import freezing
+from tftrain.run.options import Request, as_setting, differences
+from tftrain.run.run import Run
 from tftrain.storage import atomic, state_file, weights
 from tftrain.storage.folder import BEST, CONFIG, LOG, TENSORBOARD, RunFolder
 

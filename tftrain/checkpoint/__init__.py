@@ -1,0 +1,1 @@
+"""Finding, resuming and saving a run."""

@@ -1,0 +1,1 @@
+"""The training loop. Start reading at `epochs.py`."""

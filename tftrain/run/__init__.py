@@ -1,0 +1,1 @@
+"""A run in memory: its options, progress, monitor and callbacks."""
