@@ -202,7 +202,7 @@ def test_save_period_and_an_object_with_only_on_epoch_end():
 def test_deleting_the_model_frees_the_run():
     model = toy()
     toy_epochs(model, [0], 5)
-    references = weakref.ref(model), weakref.ref(vars(model)["_tftrain"].trainer)
+    references = weakref.ref(model), weakref.ref(vars(model)["_tftrain"].classic_run.handle.trainer)
     del model
     gc.collect()
     assert [reference() for reference in references] == [None, None]

@@ -17,7 +17,14 @@ from tftrain.run.options import Options
 from tftrain.storage.saving import Saving
 from tftrain.support import arguments
 
-_KEYS = (*Options.__annotations__, "loss", "optimizer", "parent_dir", "name", "pretrained")
+_KEYS = (
+    *(field.name for field in dataclasses.fields(Options) if field.default is dataclasses.MISSING),
+    "loss",
+    "optimizer",
+    "parent_dir",
+    "name",
+    "pretrained",
+)
 _SCHEDULES = ("constant", "cosine", "exponential", "one_cycle", "piecewise", "warmup")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # Keras takes some of these through **kwargs, where a signature does not show them.

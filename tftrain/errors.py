@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-import sys
 import warnings
 from pathlib import Path
 from types import FrameType
@@ -38,7 +38,7 @@ class NonFiniteError(TrainingError):
 def warn(message: str) -> None:
     """Warn, pointing at the user's line rather than at ours."""
     package = os.path.dirname(__file__) + os.sep
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

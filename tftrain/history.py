@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import html
 import io
+import json
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tftrain.errors import CheckpointError
 from tftrain.support import arguments, directions, plots
+from tftrain.support.types import StrPath
 
 HISTORY_FILE = "history.csv"
 VALIDATIONS_FILE = "validations.csv"
@@ -36,7 +38,7 @@ class History:
         self.monitor: tuple[str, str] | None = None
 
     @classmethod
-    def read(cls, run_dir: str | os.PathLike[str]) -> History:
+    def read(cls, run_dir: StrPath) -> History:
         """The history of a run folder, or of one CSV file, such as a `CSVLogger`'s. The run may be going on."""
         path = arguments.path("run_dir", run_dir)
         history = cls()
@@ -72,7 +74,7 @@ class History:
         values = zip(self.history[name], self.epoch, strict=True)
         return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: StrPath | None = None) -> Any:
         """A matplotlib figure of the losses, metrics and rate, with the best epoch marked."""
         if not self.epoch:
             raise ValueError("This history has no finished epoch to plot.")
@@ -92,24 +94,8 @@ class History:
 
         return pandas.DataFrame(self.history, index=pandas.Index([e + 1 for e in self.epoch], name="epoch"))
 
-    def _add_epoch(self, epoch: int, logs: Mapping[str, float]) -> None:
-        _add_row(self.history, len(self.epoch), logs)
-        self.epoch.append(epoch)
-
-    def _add_validation(self, step: int, logs: Mapping[str, float]) -> None:
-        _add_row(self.validations, len(self.validations.get("step", ())), {"step": step, **logs})
-
-    def _files(self) -> dict[str, str]:
-        files = {HISTORY_FILE: _csv_text(self._columns())}
-        if self.validations:
-            files[VALIDATIONS_FILE] = _csv_text(list(self.validations.items()))
-        return files
-
-    def _columns(self) -> list[tuple[str, Sequence[float]]]:
-        return [("epoch", [epoch + 1 for epoch in self.epoch]), *self.history.items()]
-
     def _cells(self) -> list[list[str]]:
-        names, columns = zip(*self._columns(), strict=True)
+        names, columns = zip(*_columns(self), strict=True)
         rows = [[str(epoch), *(f"{v:.4g}" for v in values)] for epoch, *values in zip(*columns, strict=True)]
         if len(rows) > 30:
             rows[10:-15] = [["..."] * len(names)]
@@ -129,6 +115,26 @@ class History:
             f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row(head, "th")}</thead>'
             f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
         )
+
+
+def add_epoch(history: History, epoch: int, logs: Mapping[str, float]) -> None:
+    _add_row(history.history, len(history.epoch), logs)
+    history.epoch.append(epoch)
+
+
+def add_validation(history: History, step: int, logs: Mapping[str, float]) -> None:
+    _add_row(history.validations, len(history.validations.get("step", ())), {"step": step, **logs})
+
+
+def as_files(history: History) -> dict[str, str]:
+    files = {HISTORY_FILE: _csv_text(_columns(history))}
+    if history.validations:
+        files[VALIDATIONS_FILE] = _csv_text(list(history.validations.items()))
+    return files
+
+
+def _columns(history: History) -> list[tuple[str, Sequence[float]]]:
+    return [("epoch", [epoch + 1 for epoch in history.epoch]), *history.history.items()]
 
 
 def _add_row(columns: Columns, length: int, row: Mapping[str, float]) -> None:
@@ -152,17 +158,16 @@ def _read_csv(path: Path, counter: str) -> Columns:
     """Also as a spreadsheet saves it again. `counter` is the column that numbers the rows."""
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        for separator in ",;\t":
-            header = next(_rows(text, separator, strict=False), [])  # Quotes look broken under a wrong separator.
-            names = [counter if name.strip().lower() == counter else name.strip() for name in header]
-            if counter not in names and len(names) > 1 and not names[0]:
-                names[0] = counter  # The index of a DataFrame.
-            if counter in names:
-                break
-        else:
+        text, separator = raw.decode(json.detect_encoding(raw)).lstrip("\r\n"), ","
+        with contextlib.suppress(csv.Error):  # One column has no separator.
+            separator = csv.Sniffer().sniff("".join(text.splitlines()[:1]), ",;\t").delimiter
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+        header, *rows = [row for row in reader if any(map(str.strip, row))] or [[]]
+        names = [counter if name.strip().lower() == counter else name.strip() for name in header]
+        if counter not in names and len(names) > 1 and not names[0]:
+            names[0] = counter  # The index of a DataFrame.
+        if counter not in names:
             raise ValueError(f"its first row names no column {counter!r}; it begins {text[:40]!r}")
-        _, *rows = _rows(text, separator, strict=True)
         columns: list[list[float]] = [[] for _ in names]
         for number, row in enumerate(rows, start=2):
             if len(row) != len(names):
@@ -176,11 +181,6 @@ def _read_csv(path: Path, counter: str) -> Columns:
         return {name.removeprefix("'"): column for name, column in named if name or not all(map(math.isnan, column))}
     except (OSError, ValueError, csv.Error) as error:
         raise CheckpointError(f"Cannot read the history {path}: {error}.") from error
-
-
-def _rows(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict)
-    return (row for row in reader if any(map(str.strip, row)))
 
 
 def _number(cell: str, row: int, name: str) -> float:

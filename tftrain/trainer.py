@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from tftrain import compat, config
-from tftrain.checkpoint import state as snapshot
+from tftrain.checkpoint import state
 from tftrain.compat import keras
+from tftrain.compat.types import Callback, Data, Layer, Losses, LossWeights, MetricSpecs, Model, Optimizer, Tensor
 from tftrain.engine.learner import Learner
 from tftrain.engine.steps import Steps, current
-from tftrain.engine.updates import Updater
 from tftrain.errors import CheckpointError
 from tftrain.history import History
-from tftrain.loop.epochs import Loop
-from tftrain.run.options import Options, Request, as_setting, optimizer_setting
-from tftrain.run.run import Run
+from tftrain.loop import epochs as loop
+from tftrain.loop import evaluation, phase
+from tftrain.loop.open_run import OpenRun, Status
+from tftrain.run.options import Options
+from tftrain.run.request import Request, Start
 from tftrain.storage import state_file, weights
 from tftrain.storage.folder import BEST, LAST
 from tftrain.storage.saving import Saving
 from tftrain.support import arguments
-
-_Path = str | os.PathLike[str]
-_RECORDED = (
-    *("metrics", "weighted_metrics", "loss_weights", "schedule", "callbacks", "saving", "seed"),
-    *("regularize", "accumulate", "freeze", "on_nan", "jit"),
-)
+from tftrain.support.types import RateFunction, StrPath
 
 
 class Trainer(Steps):
@@ -39,22 +35,22 @@ class Trainer(Steps):
 
     def __init__(
         self,
-        model: Any,
-        loss: Any,
-        optimizer: Any = None,
+        model: Model,
+        loss: Losses,
+        optimizer: Optimizer | str | None = None,
         *,
-        metrics: Any = (),
-        weighted_metrics: Any = (),
-        loss_weights: Any = None,
-        schedule: Callable[[Any], float] | None = None,
-        callbacks: Any = (),
-        run_dir: _Path | None = None,
+        metrics: MetricSpecs = (),
+        weighted_metrics: MetricSpecs = (),
+        loss_weights: LossWeights = None,
+        schedule: RateFunction | None = None,
+        callbacks: Callback | Sequence[Callback] = (),
+        run_dir: StrPath | None = None,
         saving: Saving = Saving(),  # noqa: B008  (It is frozen.)
         seed: int | None = None,
         unpack: Callable[[Any], Any] | None = None,
         regularize: bool = True,
         accumulate: int = 1,
-        freeze: Mapping[Any, int] | None = None,
+        freeze: Mapping[Layer | str, int] | None = None,
         on_nan: Literal["raise", "skip"] = "raise",
         jit: bool | Literal["auto", "eager"] = "auto",
         verbose: int | Literal["auto"] = "auto",
@@ -63,8 +59,27 @@ class Trainer(Steps):
         profile: tuple[int, int] | None = None,
         read_ahead: bool = True,
     ) -> None:
-        given = locals()
-        options = Options(**{name: given[name] for name in Options.__annotations__})
+        options = Options(
+            metrics=metrics,
+            weighted_metrics=weighted_metrics,
+            loss_weights=loss_weights,
+            schedule=schedule,
+            callbacks=callbacks,
+            run_dir=run_dir,
+            saving=saving,
+            seed=seed,
+            unpack=unpack,
+            regularize=regularize,
+            accumulate=accumulate,
+            freeze=freeze,
+            on_nan=on_nan,
+            jit=jit,
+            verbose=verbose,
+            log_every=log_every,
+            tensorboard=tensorboard,
+            profile=profile,
+            read_ahead=read_ahead,
+        )
         if not isinstance(model, keras.Model):
             raise TypeError(
                 f"model must be a Keras model; got {arguments.describe(model)}. The order is model, loss, "
@@ -72,27 +87,25 @@ class Trainer(Steps):
             )
         self.model = model
         self._learner = Learner(self, options.objective(loss, optimizer))
-        self._loop = Loop(Run(self._learner, options))
-        self._record_settings()
+        self._run, self._start = OpenRun(self._learner, options), Start()
 
     @classmethod
-    def from_config(cls, model: Any, settings: Mapping[str, Any], **objects: Any) -> Trainer:
+    def from_config(cls, model: Model, settings: Mapping[str, Any], **objects: Any) -> Trainer:
         """A trainer from plain values, as read from JSON or YAML. `objects` adds those that are not plain."""
         given, pretrained = config.trainer_arguments({**settings, **objects})
         trainer = cls(model, **given)
-        folder = trainer._loop.keeper.folder
+        folder = trainer._run.saver.folder
         if pretrained and compat.is_built(model) and not (folder and folder.state_names()):
             weights.load_weights(model, **pretrained)
         else:
-            trainer._loop.opener.pretrained = pretrained
+            trainer._start = Start(pretrained=pretrained)
         return trainer
 
-    def register(self, name: str, model: Any = None, optimizer: Any = None) -> None:
+    def register(self, name: str, model: Layer | None = None, optimizer: Optimizer | None = None) -> None:
         """Make another model or layer, another optimizer, or both part of the run, for a custom step."""
-        run = self._loop.run
         if not isinstance(name, str) or name in (*self._learner.models, *self._learner.updaters):
             raise ValueError(f"register needs a new name; got {arguments.describe(name)}.")
-        if self._loop.opener.is_live:
+        if self._run.status is not Status.CLOSED:
             raise RuntimeError("Call register before training begins.")
         if model is not None and not (isinstance(model, keras.layers.Layer) and model.weights):
             raise ValueError(f"register needs a built Keras model or layer; got {arguments.describe(model)}.")
@@ -101,12 +114,12 @@ class Trainer(Steps):
         if model is not None:
             self._learner.models[name] = model
         if optimizer is not None:
-            self._learner.updaters[name] = Updater(optimizer, self._learner.replicas, run.setup.uses_float16())
+            self._learner.add_optimizer(name, optimizer)
 
     def fit(
         self,
-        train: Any,
-        val: Any = None,
+        train: Data,
+        val: Data | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | Mapping[int, int] = 32,
@@ -116,21 +129,32 @@ class Trainer(Steps):
         val_every: int | None = None,
         max_steps: int | None = None,
         max_time: float | None = None,
-        resume: bool | _Path = True,
+        resume: bool | StrPath = True,
     ) -> History:
         """Train until the run has `epochs` epochs or `max_steps` steps, or this call `max_time` seconds."""
-        request = Request(**{name: value for name, value in locals().items() if name != "self"})
+        request = Request(
+            train=train,
+            val=val,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            steps=steps,
+            val_steps=val_steps,
+            val_every=val_every,
+            max_steps=max_steps,
+            max_time=max_time,
+            resume=resume,
+            start=self._start,
+        )
         if epochs is None and max_steps is None and max_time is None:
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
-        loop = self._training_loop()
-        with loop.call(request):
-            loop.all_epochs()
+        loop.train(self._run, request)
         return self.history
 
     def fit_one_epoch(
         self,
-        train: Any,
-        val: Any = None,
+        train: Data,
+        val: Data | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | Mapping[int, int] = 32,
@@ -138,33 +162,41 @@ class Trainer(Steps):
         steps: int | None = None,
         val_steps: int | None = None,
         val_every: int | None = None,
-        resume: bool | _Path = True,
+        resume: bool | StrPath = True,
     ) -> dict[str, float]:
         """Train the run's next epoch and return its logs. `resume` applies to the first call."""
-        request = Request(**{name: value for name, value in locals().items() if name != "self"})
-        request.resume = self._loop.opener.is_live or request.resume
-        loop = self._training_loop()
-        with loop.call(request):
-            loop.one_epoch()
-        return loop.run.last_logs()
+        request = Request(
+            train=train,
+            val=val,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            steps=steps,
+            val_steps=val_steps,
+            val_every=val_every,
+            resume=self._run.status is not Status.CLOSED or resume,
+            start=self._start,
+            one_epoch=True,
+        )
+        loop.train(self._run, request)
+        return self._run.last_logs()
 
-    def evaluate(self, data: Any, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
+    def evaluate(self, data: Data, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
         """The loss and metrics of the model on `data`. It does not disturb a run."""
-        return self._loop.evaluate(Request(train=data, batch_size=batch_size, steps=steps))
+        return evaluation.evaluate(self._run, Request(train=data, batch_size=batch_size, steps=steps))
 
-    def restore(self, which: _Path = "best") -> None:
+    def restore(self, which: StrPath = "best") -> None:
         """Load weights alone: the run's "best" or "last", a weights file, a state, or a run folder's best."""
-        run = self._loop.run
         path = self._weights_path(which)
         if path.suffix == state_file.SUFFIX:
-            snapshot.restore_weights(self.model, state_file.read(path), path)
+            state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)))
         else:
             weights.load_weights(self.model, path)
-        run.replaced = None
+        self._run.final_weights.reset()
 
     def close(self) -> None:
         """End a run that is driven by `fit_one_epoch`: fire `on_train_end`, and free the folder."""
-        self._loop.close()
+        phase.close(self._run)
 
     def __enter__(self) -> Trainer:
         return self
@@ -174,7 +206,7 @@ class Trainer(Steps):
             self.close()
         else:
             with contextlib.suppress(CheckpointError):
-                self._loop.keeper.wait(release=True)
+                self._run.saver.wait(release=True)
 
     @property
     def optimizer(self) -> Any:
@@ -182,52 +214,38 @@ class Trainer(Steps):
 
     @property
     def history(self) -> History:
-        return self._loop.run.history
+        return self._run.history
 
     @property
-    def epoch(self) -> Any:
+    def epoch(self) -> int | Tensor:
         """The number of finished epochs; before the first call, of the run in `run_dir`. In a step, a tensor."""
         return self._progress("epoch")
 
     @property
-    def step(self) -> Any:
+    def step(self) -> int | Tensor:
         """The number of batches trained on, likewise."""
         return self._progress("step")
 
     @property
     def timings(self) -> dict[str, float]:
         """Seconds of compute, data, callbacks, validation, saving and tracing; samples; samples a second."""
-        return self._loop.reporter.timings.report()
+        return self._run.reporter.timings.report()
 
     @property
     def plan(self) -> str | None:
         """How the training step runs and why, once it has been traced."""
-        plan = self._loop.run.runners["train"].plan
-        return plan.mode and f"{plan.mode}: {plan.reason}"
-
-    def _record_settings(self, with_optimizer: bool = True) -> None:
-        run, main = self._loop.run, self._learner.updaters.get("")
-        run.settings.update(loss=as_setting(self._learner.objective.loss), replicas=self._learner.replicas.count)
-        if with_optimizer:
-            run.settings["optimizer"] = main and optimizer_setting(main.optimizer)
-        run.settings.update({name: as_setting(getattr(run.options, name)) for name in _RECORDED})
-
-    def _training_loop(self) -> Loop:
-        self._learner.follow_model()
-        if not self._learner.updaters and not self._loop.run.setup.uses_models_step(training=True):
-            raise ValueError("Training needs an optimizer: pass optimizer=, or compile the model with one.")
-        return self._loop
+        return self._run.runners["train"].plan.describe()
 
     def _progress(self, name: str) -> Any:
         if current.context is not None:
             return getattr(current.context, name)
-        folder = self._loop.keeper.folder
-        if folder and not self._loop.opener.is_live and (found := folder.newest_state()):
-            return found[1]["progress"][name]
-        return getattr(self._loop.run.progress, name)
+        folder = self._run.saver.folder
+        if folder and self._run.status is Status.CLOSED and (saved := folder.newest_state()):
+            return saved.state["progress"][name]
+        return getattr(self._run.progress, name)
 
-    def _weights_path(self, which: _Path) -> Path:
-        options = self._loop.run.options
+    def _weights_path(self, which: StrPath) -> Path:
+        options = self._run.options
         stem = {"best": BEST, "last": LAST}.get(which) if isinstance(which, str) else None
         if stem and options.run_dir is None:
             raise ValueError(f"restore({which!r}) needs the trainer's run_dir. Without one, pass a path.")

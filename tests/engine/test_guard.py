@@ -10,13 +10,15 @@ from pytest import approx
 import tftrain
 from tests.helpers import TOY, column, in_batches, keras, layers, net, same_bits, samples, sgd, toy, trainer, weight
 from tftrain import NonFiniteError, compat
-from tftrain.loop import nonfinite as faults
+from tftrain.loop import nonfinite
 
 
 def everything(fit):
-    setup = fit._loop.run.setup
+    learner = fit._learner
     optimizer = compat.optimizer_variables(fit.optimizer)
-    return [compat.read(v) for v in (*setup.weights(), *optimizer, *setup.random_states(), *setup.metric_variables())]
+    return [
+        compat.read(v) for v in (*learner.weights(), *optimizer, *learner.random_states(), *learner.metric_variables())
+    ]
 
 
 def regression_batches():
@@ -63,7 +65,7 @@ def test_a_non_finite_output_is_named():
 
 def test_skipping_ends_after_too_many_in_a_row():
     bad = column(np.inf), column(0)
-    almost = [bad] * (faults.MAX_SKIPPED_IN_A_ROW - 1)
+    almost = [bad] * (nonfinite.MAX_SKIPPED_IN_A_ROW - 1)
     fit = trainer(on_nan="skip")
     with pytest.raises(NonFiniteError, match="20 batches in a row"):
         fit.fit([*almost, (column(1), column(0)), *almost, bad, *[(column(1), column(0))] * 9], epochs=1)

@@ -8,7 +8,7 @@ from pytest import approx
 import tftrain
 from tests.helpers import SPARSE, TOY, assert_close, keras, layers, net, same_bits, samples, toy, trainer, weight
 from tftrain.engine import plan
-from tftrain.loop import evaluation as passes
+from tftrain.loop import dispatch
 
 on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="the plans for a CPU")
 
@@ -82,7 +82,7 @@ def test_how_steps_fall_into_calls_never_changes_the_result(mode, monkeypatch):
     """XLA_STEP is the plan for a GPU."""
 
     def run(seconds):
-        monkeypatch.setattr(passes, "SECONDS_A_CALL", seconds)
+        monkeypatch.setattr(dispatch, "SECONDS_A_DISPATCH", seconds)
         fit = trainer(net(), SPARSE, "adam", metrics=["accuracy"], seed=0, jit="auto", accumulate=2, on_nan="skip")
         return fit.model, fit.fit((x, y), epochs=2, batch_size=2).history
 

@@ -1,30 +1,41 @@
-"""A run as one tree of values, and back."""
+"""A run as one tree of values, and back. docs/files.md describes the keys, which are a released format."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tftrain import compat
+from tftrain.compat.types import Model, Variable
 from tftrain.engine.plan import Plan
 from tftrain.errors import CheckpointError, warn
 from tftrain.history import History
+from tftrain.run.means import Means
 from tftrain.run.progress import Progress
-from tftrain.run.run import Run
+from tftrain.run.run import Run, Untraced
 from tftrain.storage import lookups
+from tftrain.storage.state_file import Saved
+from tftrain.support.types import State
 
-State = dict[str, Any]
+# Spelled out, so that renaming an attribute fails here rather than changing the format.
+_KEYS = {
+    Progress: "seeds epoch step stopped ended files passes stream validated_step bad_in_a_row begun position order "
+    "checksum rate next_rate skipped",
+    Means: "samples sums counts latest",
+    Plan: "decided_for mode reason shapes xla_forms careful",
+    History: "epoch history validations",
+}
 
 
-def capture(run: Run, read: Callable[[Any], np.ndarray] = compat.read) -> State:
-    setup = run.setup
-    weights = setup.weights()
+def capture(run: Run, read: Callable[[Variable], np.ndarray] = compat.read) -> State:
+    learner, weights = run.learner, run.learner.weights()
     places = {id(weight): place for place, weight in enumerate(weights)}
-    trained, final = run.replaced or (list(map(read, weights)), None)
+    trained, final = run.final_weights.trained_and_final or (list(map(read, weights)), None)
+    metrics = learner.metric_variables() if run.progress.position else []
+    traced = run.untraced or Untraced(list(map(read, metrics)), list(map(read, _other_variables(run))))
     optimizers = {
         name: {
             "class": type(updater.optimizer).__name__,
@@ -34,106 +45,111 @@ def capture(run: Run, read: Callable[[Any], np.ndarray] = compat.read) -> State:
             "accumulators": list(map(read, updater.accumulator.variables())),
             "rate": updater.rate.get_state(),
         }
-        for name, updater in setup.updaters.items()
+        for name, updater in learner.updaters.items()
     }
+    monitor = {"monitor": run.monitor.goal, "best": run.monitor.best}
     return {
-        "progress": dataclasses.asdict(run.progress),
-        "history": {
-            "epoch": run.history.epoch,
-            "history": run.history.history,
-            "validations": run.history.validations,
-        },
-        "settings": run.settings,
+        "progress": {**_fields(run.progress), "means": _fields(run.progress.means), **monitor},
+        "history": _fields(run.history),
+        "settings": run.settings.values,
         "verbose": run.options.verbose != 0,
         "weight_names": list(map(compat.variable_name, weights)),
         "weights": trained,
         "final_weights": final,
-        "main_weights": sum(not compat.is_table(weight) for weight in compat.stable_weights(setup.model)),
-        "lookups": list(map(compat.get_lookup, compat.lookup_layers(setup.model))),
+        "main_weights": len(_main_weights(run.model)),
+        "lookups": list(map(compat.get_lookup, compat.lookup_layers(run.model))),
         "trainable": run.trainable,
-        "random": list(map(read, setup.random_states())),
+        "random": list(map(read, learner.random_states())),
         "optimizers": optimizers,
-        "plans": {role: dataclasses.asdict(runner.plan) for role, runner in run.runners.items()},
-        "metrics": list(map(read, setup.metric_variables())) if run.progress.position else [],
-        "others": list(map(read, _other_variables(run))),
-        "callbacks": run.hooks.get_states(),
-        **{name: part for name, part in run.pending.items() if name in ("metrics", "others", "callbacks")},
+        "plans": {role: _fields(runner.plan) for role, runner in run.runners.items()},
+        "metrics": traced.metrics,
+        "others": traced.others,
+        "callbacks": run.callbacks.get_states(),
     }
 
 
-def restore_weights(model: Any, state: State, path: Path) -> None:
+def restore_weights(model: Model, saved: Saved) -> None:
     """Of the main model alone, as it stood when the state was saved."""
-    weights = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
+    path, state = saved
     values = (state["final_weights"] or state["weights"])[: state["main_weights"]]
-    _check_fit(path, "The model", weights, values)
+    _check_fit(path, "The model", _main_weights(model), values)
     lookups.restore(model, state["lookups"], path)
-    _assign(weights, values)
+    _assign(_main_weights(model), values)
     compat.finalize_state(model)
 
 
-def restore(run: Run, state: State, path: Path, main_weights: bool = True, optimizers: bool = True) -> None:
+def restore(run: Run, saved: Saved, main_weights: bool, optimizers: bool) -> None:
     """Checks that everything fits before it changes anything."""
-    setup = run.setup
-    weights = setup.weights()
+    (path, state), learner, weights = saved, run.learner, run.learner.weights()
     _check_fit(path, "The model", weights, state["weights"])
     if optimizers:
         _fit_optimizers(run, state, path)
+    lookups.restore(run.model, state["lookups"] if main_weights else None, path)
     skipped = 0 if main_weights else state["main_weights"]
-    lookups.restore(setup.model, state["lookups"] if main_weights else None, path)
     _assign(weights[skipped:], (state["final_weights"] or state["weights"])[skipped:])
-    for model in setup.models.values():
+    for model in learner.models.values():
         compat.finalize_state(model)
-    if not _assign_if_fit(setup.random_states(), state["random"]):
+    if not _assign_if_fit(learner.random_states(), state["random"]):
         warn("The model's random layers differ from the saved run's, so they start afresh.")
-    for name, saved in state["optimizers"].items() if optimizers else ():
-        updater = setup.updaters[name]
-        _assign(updater.variables(), saved["values"])
-        updater.accumulator.build(updater.weights(), len(saved["accumulators"]) // (1 + len(updater.weights())))
-        _assign_if_fit(updater.accumulator.variables(), saved["accumulators"])
-        updater.trained = [weights[place] for place in saved["trained"]]
-        updater.rate.set_state(saved["rate"])
+    for name, own in state["optimizers"].items() if optimizers else ():
+        updater = learner.updaters[name]
+        _assign(updater.variables(), own["values"])
+        updater.accumulator.build(updater.weights(), len(own["accumulators"]) // (1 + len(updater.weights())))
+        _assign_if_fit(updater.accumulator.variables(), own["accumulators"])
+        updater.trained = [weights[place] for place in own["trained"]]
+        updater.rate.set_state(own["rate"])
     for role, plan in state["plans"].items():
-        run.runners[role].keep_plan(Plan(**plan))
-    restore_records(run, state)
-    run.replaced = state["final_weights"] and (_own(state["weights"]), _own(state["final_weights"]))
-    run.pending.update(metrics=_own(state["metrics"]), others=_own(state["others"]), catch_up={"train", "val"})
+        run.runners[role].keep_plan(Plan(**_of(Plan, plan)))
+    # Copies, because the arrays are views that would keep the whole file in memory.
+    restore_records(run, state, Untraced(*copy.deepcopy([state["metrics"], state["others"]])))
+    run.final_weights.reset(state["final_weights"] and copy.deepcopy((state["weights"], state["final_weights"])))
 
 
-def restore_records(run: Run, state: State) -> None:
+def restore_records(run: Run, state: State, untraced: Untraced | None = None) -> None:
     """What the run has logged and written, without anything that it learned."""
-    run.progress, run.trainable, run.history = (
-        Progress.from_state(state["progress"]),
-        state["trainable"],
-        History(),
-    )
-    vars(run.history).update(state["history"], monitor=run.progress.monitor)
-    run.pending, run.hooks.begun = {"callbacks": _own(state["callbacks"])}, []
+    saved, history = state["progress"], History()
+    vars(history).update(_of(History, state["history"]), monitor=saved["monitor"])
+    progress = Progress(**_of(Progress, saved), means=Means(**_of(Means, saved["means"])))
+    run.adopt(progress, history, state["trainable"], untraced)
+    run.monitor.reset(saved["monitor"], saved["best"])
+    run.callbacks.reset(copy.deepcopy(state["callbacks"]))
 
 
-def restore_traced(run: Run) -> None:
-    """The variables that exist only once the step is traced."""
-    metrics, others = run.pending.pop("metrics", None), run.pending.pop("others", None)
-    variables = run.setup.metric_variables()
-    if metrics and not _assign_if_fit(variables, metrics[: len(variables)]):
+def restore_traced(run: Run, untraced: Untraced) -> None:
+    variables = run.learner.metric_variables()
+    # Format 1 has a compiled model's unused trackers after them.
+    if untraced.metrics and not _assign_if_fit(variables, untraced.metrics[: len(variables)]):
         warn("The metrics differ from the saved run's, so this epoch's cover only its remaining batches.")
-    if others and not _assign_if_fit(_other_variables(run), others):
+    if untraced.others and not _assign_if_fit(_other_variables(run), untraced.others):
         warn("The step changes other variables than in the saved run, so those start afresh.")
 
 
-def _other_variables(run: Run) -> list[Any]:
+def _fields(owner: Progress | Means | Plan | History) -> State:
+    return _of(type(owner), vars(owner))
+
+
+def _of(kind: type, values: State) -> State:
+    return {key: values[key] for key in _KEYS[kind].split()}
+
+
+def _main_weights(model: Model) -> list[Variable]:
+    return [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
+
+
+def _other_variables(run: Run) -> list[Variable]:
     """What the step changes beyond what we know of: a model's own optimizers, a loss's counter."""
-    setup, forward = run.setup, run.runners["train"].forward
-    known = [*setup.weights(), *setup.random_states(), *setup.metric_variables()]
-    known += [variable for updater in setup.updaters.values() for variable in updater.variables()]
+    learner, forward = run.learner, run.runners["train"].forward
+    known = [*learner.weights(), *learner.random_states(), *learner.metric_variables()]
+    known += [variable for updater in learner.updaters.values() for variable in updater.variables()]
     identities = {id(replica_copy) for variable in known for replica_copy in compat.copies(variable)}
-    unlisted = [compat.copies(v)[0] for updater in setup.updaters.values() for v in updater.unlisted_variables()]
+    unlisted = [compat.copies(v)[0] for updater in learner.updaters.values() for v in updater.unlisted_variables()]
     return [
         variable for variable in ([*forward.written, *unlisted] if forward else ()) if id(variable) not in identities
     ]
 
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:
-    weights, updaters = run.setup.weights(), run.setup.updaters
+    weights, updaters = run.learner.weights(), run.learner.updaters
     kinds = {name: type(updater.optimizer).__name__ for name, updater in updaters.items()}
     saved_kinds = {name: saved["class"] for name, saved in state["optimizers"].items()}
     if kinds != saved_kinds:
@@ -143,11 +159,11 @@ def _fit_optimizers(run: Run, state: State, path: Path) -> None:
         raise _misfit(path, "The optimizer", f"it is {ours}, and the saved one is {theirs}")
     for name, saved in state["optimizers"].items():
         for group in saved["groups"]:
-            run.setup.build_optimizer(updaters[name], [weights[place] for place in group])
+            run.learner.build_optimizer(updaters[name], [weights[place] for place in group])
         _check_fit(path, "The optimizer", updaters[name].variables(), saved["values"])
 
 
-def _first_difference(variables: Sequence[Any], values: Sequence[np.ndarray]) -> str | None:
+def _first_difference(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> str | None:
     for variable, value in zip(variables, values, strict=False):
         ours = tuple(variable.shape), compat.tf_variable(variable).dtype.name
         if ours != (value.shape, value.dtype.name):
@@ -158,7 +174,7 @@ def _first_difference(variables: Sequence[Any], values: Sequence[np.ndarray]) ->
     return None
 
 
-def _check_fit(path: Path, what: str, variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+def _check_fit(path: Path, what: str, variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
     if difference := _first_difference(variables, values):
         raise _misfit(path, what, difference)
 
@@ -170,22 +186,13 @@ def _misfit(path: Path, what: str, difference: str) -> CheckpointError:
     )
 
 
-def _assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+def _assign(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
         compat.write(variable, value)
 
 
-def _assign_if_fit(variables: Sequence[Any], values: Sequence[np.ndarray]) -> bool:
+def _assign_if_fit(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> bool:
     fits = _first_difference(variables, values) is None
     if fits:
         _assign(variables, values)
     return fits
-
-
-def _own(tree: Any) -> Any:
-    """A copy that does not keep the whole file in memory."""
-    if isinstance(tree, dict):
-        return {key: _own(value) for key, value in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        return type(tree)(map(_own, tree))
-    return tree.copy() if isinstance(tree, np.ndarray) else tree

@@ -60,6 +60,7 @@ from tftrain.compat.optimizers import (
     rate_source,
     step_counter,
     unlisted_variables,
+    unused_copy,
 )
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed

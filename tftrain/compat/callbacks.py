@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain.compat.patching import patched
+from tftrain.compat.types import Callback, Model
 from tftrain.compat.version import keras
 
 # The fields that make up the state of Keras's own callbacks.
@@ -21,7 +22,7 @@ CALLBACK_FIELDS = {
 }
 
 
-def overrides_hook(callback: Any, hook: str) -> bool:
+def overrides_hook(callback: Callback, hook: str) -> bool:
     method = getattr(callback, hook, None)
     if method is None or getattr(method, "__func__", None) is getattr(keras.callbacks.Callback, hook):
         return False
@@ -30,7 +31,7 @@ def overrides_hook(callback: Any, hook: str) -> bool:
     return True
 
 
-def settle_mode(callback: Any, mode: str | None) -> bool:
+def settle_mode(callback: Callback, mode: str | None) -> bool:
     """Tell a Keras callback in "auto" mode its direction. False if it needs one and there is none."""
     if getattr(callback, "mode", "auto") != "auto":
         return True
@@ -51,7 +52,7 @@ def settle_mode(callback: Any, mode: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def running_metrics(model: Any, logs: Callable[[], Any], before_reset: Callable[[], None]) -> Iterator[None]:
+def running_metrics(model: Model, logs: Callable[[], Any], before_reset: Callable[[], None]) -> Iterator[None]:
     """Answer `get_metrics_result` with `logs()`, until Keras resets the metrics for an evaluation of its own."""
 
     def get_metrics_result() -> Any:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.framework import auto_control_deps_utils, config
 
+from tftrain.compat.types import Graph, Tensor
 from tftrain.compat.version import KERAS_3
 
 
@@ -20,7 +21,7 @@ def autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
-def dataset_stages(dataset: Any) -> Iterator[tuple[str, bool, list[Any]]]:
+def dataset_stages(dataset: tf.data.Dataset) -> Iterator[tuple[str, bool, list[Any]]]:
     """For each stage of a pipeline: its kind, whether it lacks a seed that it needs, and its graphs."""
     seeds = [getattr(dataset, name, None) for name in ("_seed", "_seed2")]
     unseeded = all(seed is not None and int(seed) == 0 for seed in seeds)
@@ -34,10 +35,10 @@ def ops_are_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 
 
-def written_handles(graph: Any) -> list[Any]:
+def written_handles(graph: Graph) -> list[Any]:
     """The handles of the variables that a traced function may assign, also within its loops and branches."""
 
-    def writes(op: Any, handle: Any) -> bool:
+    def writes(op: Any, handle: Tensor) -> bool:
         return handle in auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
 
     return [outer for outer, inner in graph.captures if any(writes(op, inner) for op in inner.consumers())]

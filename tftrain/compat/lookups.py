@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from tftrain.compat.models import all_layers
+from tftrain.compat.types import Layer, Model
 from tftrain.compat.version import keras
 
 _KINDS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.Discretization)
 
 
-def lookup_layers(model: Any) -> list[Any]:
+def lookup_layers(model: Model) -> list[Any]:
     return [layer for layer in all_layers(model) if isinstance(layer, _KINDS)]
 
 
-def get_lookup(layer: Any) -> dict[str, Any] | None:
+def get_lookup(layer: Layer) -> dict[str, Any] | None:
     """As plain JSON. None if the layer has learned nothing yet, or its tokens are not text."""
     if isinstance(layer, keras.layers.Discretization):
         return None if layer.bin_boundaries is None else {"bins": list(map(float, layer.bin_boundaries))}
@@ -29,7 +30,7 @@ def get_lookup(layer: Any) -> dict[str, Any] | None:
     return {"tokens": tokens, "idf_weights": weights}
 
 
-def set_lookup(layer: Any, lookup: Mapping[str, Any]) -> None:
+def set_lookup(layer: Layer, lookup: Mapping[str, Any]) -> None:
     if isinstance(layer, keras.layers.Discretization):
         layer.bin_boundaries = lookup["bins"]
     else:

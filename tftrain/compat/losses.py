@@ -11,22 +11,23 @@ import tensorflow as tf
 
 from tftrain.compat.graphs import autograph
 from tftrain.compat.patching import patched
+from tftrain.compat.types import KerasLoss, Tensor
 from tftrain.compat.version import KERAS_3, keras
 
 _BASE = sys.modules[keras.losses.Loss.__module__]
 _FunctionWrapper = keras.losses.MeanSquaredError.__base__
 
 
-def comes_from_logits(prediction: Any) -> bool:
+def comes_from_logits(prediction: Tensor) -> bool:
     """Keras marks what its softmax and sigmoid return."""
     return hasattr(prediction, "_keras_logits")
 
 
-def mask_of(tensor: Any) -> Any:
+def mask_of(tensor: Tensor) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def with_mask(tensor: Any, mask: Any) -> Any:
+def with_mask(tensor: Tensor, mask: Tensor) -> Any:
     if mask is not None:
         tensor._keras_mask = mask
     return tensor
@@ -37,7 +38,7 @@ def as_loss(function: Callable[..., Any]) -> Any:
     return _FunctionWrapper(lambda y, prediction: autograph(function)(y, prediction), name="loss")
 
 
-def as_compile_passes(y: Any, prediction: Any) -> Any:
+def as_compile_passes(y: Tensor, prediction: Tensor) -> Any:
     """The targets as a compiled loss or metric gets them: Keras 2 matches them to the prediction first."""
     if KERAS_3 or not (isinstance(y, tf.Tensor) and isinstance(prediction, tf.Tensor)):
         return y
@@ -46,7 +47,7 @@ def as_compile_passes(y: Any, prediction: Any) -> Any:
     return tf.cast(y, prediction.dtype) if y.dtype.is_floating and prediction.dtype.is_floating else y
 
 
-def unreduced(loss: Any, y: Any, prediction: Any) -> Any:
+def unreduced(loss: KerasLoss, y: Tensor, prediction: Tensor) -> Any:
     """What `loss.call` returns when Keras's `__call__` hands it these arguments."""
     returned = []
 
@@ -58,13 +59,13 @@ def unreduced(loss: Any, y: Any, prediction: Any) -> Any:
     return returned[0]
 
 
-def reduced(loss: Any, values: Any, sample_weight: Any, reduction: str) -> Any:
+def reduced(loss: KerasLoss, values: Tensor, sample_weight: Tensor, reduction: str) -> Any:
     """What Keras's `__call__` makes of values that `loss.call` has returned, with their mask."""
     unused = tf.constant(0.0)
     return _twin(loss, call=lambda *_: values, reduction=reduction)(unused, unused, sample_weight)
 
 
-def _twin(loss: Any, call: Callable[..., Any], **changes: Any) -> Any:
+def _twin(loss: KerasLoss, call: Callable[..., Any], **changes: Any) -> Any:
     """`copy.copy` would serialise the loss, and lose the arguments that its `get_config` leaves out."""
     twin = object.__new__(type(loss))
     vars(twin).update(vars(loss), call=tf.autograph.experimental.do_not_convert(call), **changes)

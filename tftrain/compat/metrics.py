@@ -8,32 +8,33 @@ from typing import Any
 
 import numpy as np
 
+from tftrain.compat.types import Metric, Model
 from tftrain.compat.variables import is_variable, read, write
 from tftrain.compat.version import KERAS_3, keras
 
 
-def metric_mode(metric: Any) -> str | None:
+def metric_mode(metric: Metric) -> str | None:
     if type(metric).__name__ == "MeanMetricWrapper":
         return None  # Its direction is a default, not knowledge of the function inside.
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
-def loss_trackers(model: Any) -> list[Any]:
+def loss_trackers(model: Model) -> list[Any]:
     """The metrics in which a compiled model averages its loss and the parts of it."""
     parts = list(getattr(getattr(model, "_compile_loss" if KERAS_3 else "compiled_loss", None), "metrics", []))
     return [tracker for tracker in (getattr(model, "_loss_tracker", None), *parts) if tracker is not None]
 
 
-def layer_metrics(model: Any) -> list[Any]:
+def layer_metrics(model: Model) -> list[Any]:
     """The metrics that a model or its layers update themselves, without those of `compile`."""
     container = getattr(model, "_compile_metrics" if KERAS_3 else "compiled_metrics", None)
     compiled = {id(metric) for metric in (container, *getattr(container, "metrics", []), *loss_trackers(model))}
     return [metric for metric in model.metrics if id(metric) not in compiled]
 
 
-def copy_metric(metric: Any) -> Any:
+def copy_metric(metric: Metric) -> Any:
     """The same metric with variables of its own. `from_config` would lose what `get_config` leaves out."""
-    twin = type(metric).__new__(type(metric))
+    twin = metric.__new__(type(metric))
     keras.metrics.Metric.__init__(twin, name=metric.name, dtype=metric.dtype)
     copied: dict[int, Any] = {}
 
@@ -57,7 +58,7 @@ def copy_metric(metric: Any) -> Any:
     return twin
 
 
-def users_attributes(metric: Any) -> dict[str, Any]:
+def users_attributes(metric: Metric) -> dict[str, Any]:
     """Those that are not the base class's."""
     return {name: v for name, v in vars(metric).items() if name not in _base_attributes() and name[:6] != "_self_"}
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tftrain.compat.graphs import autograph
 from tftrain.compat.optimizers import is_keras_optimizer
+from tftrain.compat.types import Layer, Model, Tensors, Variable
 from tftrain.compat.variables import tf_variable
 from tftrain.compat.version import KERAS_3, is_stock, keras
 
@@ -23,7 +24,7 @@ BOOKKEEPING = frozenset(
         *("train_function", "train_tf_function", "test_function", "predict_function", "_eval_epoch_iterator"),
         *("history", "stop_training", "stop_evaluating", "stop_predicting", "optimizer", "_eval_data_handler"),
         *("_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_compile_config"),
-        *("_auto_config", "_tracked", "_cluster_coordinator", "_function_with_variables"),
+        *("_auto_config", "_tftrain", "_tracked", "_cluster_coordinator", "_function_with_variables"),
     )
 )
 _OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
@@ -40,16 +41,16 @@ CONFIGURABLE = (
 )
 
 
-def all_layers(model: Any) -> list[Any]:
+def all_layers(model: Model) -> list[Any]:
     return list(model._flatten_layers())
 
 
-def learned_weights(layer: Any) -> list[Any]:
+def learned_weights(layer: Layer) -> list[Any]:
     """The weights, without the sublayers', that are trainable when the layer is."""
     return list(layer._trainable_variables if KERAS_3 else layer._trainable_weights)
 
 
-def own_weights(layer: Any) -> list[Any]:
+def own_weights(layer: Layer) -> list[Any]:
     """A layer's weights without its sublayers', in an order that freezing does not change."""
     return [
         *learned_weights(layer),
@@ -57,17 +58,17 @@ def own_weights(layer: Any) -> list[Any]:
     ]
 
 
-def module_weights(layer: Any) -> list[Any]:
+def module_weights(layer: Layer) -> list[Any]:
     """The variables of the `tf.Module`s that a layer holds. Only Keras 2 trains them."""
     held = () if KERAS_3 else layer._flatten_modules(recursive=False, include_self=False)
     return [v for module in held if not isinstance(module, keras.layers.Layer) for v in module.variables]
 
 
-def stable_weights(layer: Any) -> list[Any]:
+def stable_weights(layer: Layer) -> list[Any]:
     """All weights under a layer, in an order that is the same on Keras 2 and 3 whatever is frozen."""
     found: dict[int, Any] = {}
 
-    def visit(current: Any) -> None:
+    def visit(current: Layer) -> None:
         if not isinstance(current, keras.metrics.Metric):
             found.update({id(weight): weight for weight in (*own_weights(current), *module_weights(current))})
             for child in current._flatten_layers(include_self=False, recursive=False):
@@ -77,7 +78,7 @@ def stable_weights(layer: Any) -> list[Any]:
     return list(found.values())
 
 
-def weights_to_unfreeze(layer: Any) -> list[Any]:
+def weights_to_unfreeze(layer: Layer) -> list[Any]:
     """Keras 3 also freezes single weights, such as the kernel beneath a LoRA adapter. Those stay frozen."""
     if not KERAS_3:
         return []
@@ -86,14 +87,14 @@ def weights_to_unfreeze(layer: Any) -> list[Any]:
     return [weight for weight in candidates if not any(weight is base for base in adapted)]
 
 
-def set_trainable_alone(layer: Any, trainable: bool, weights: Sequence[Any]) -> None:
+def set_trainable_alone(layer: Layer, trainable: bool, weights: Sequence[Variable]) -> None:
     """Set `trainable` on a layer and on `weights_to_unfreeze`, without passing it on to the sublayers."""
     layer._trainable = trainable
     for weight in weights:
         weight.trainable = trainable
 
 
-def untracked_variables(model: Any) -> list[str]:
+def untracked_variables(model: Model) -> list[str]:
     """Names of the attributes with raw `tf.Variable`s that Keras neither trains nor saves."""
     tracked = {id(tf_variable(weight)) for weight in (*stable_weights(model), *model.variables)}
     seen: set[int] = set()
@@ -117,12 +118,12 @@ def untracked_variables(model: Any) -> list[str]:
     ]
 
 
-def penalised_weights(model: Any) -> list[Any]:
+def penalised_weights(model: Model) -> list[Any]:
     """The weights whose regulariser counts only while they are trainable, as on Keras 3."""
     return [w for w in stable_weights(model) if KERAS_3 and getattr(w, "regularizer", None) is not None]
 
 
-def finalize_state(model: Any) -> None:
+def finalize_state(model: Model) -> None:
     """Let layers such as `Normalization` derive their constants from weights that were just assigned."""
     derived = [layer for layer in all_layers(model) if overrides(layer, "finalize_state", keras.layers.Layer)]
     derived = [layer for layer in derived if layer.built and own_weights(layer)]
@@ -132,26 +133,26 @@ def finalize_state(model: Any) -> None:
         forget_traces(model)
 
 
-def forget_traces(model: Any) -> None:
+def forget_traces(model: Model) -> None:
     """Those of Keras's own `fit`, `evaluate` and `predict`, which hold the layers' constants."""
     vars(model).update(train_function=None, test_function=None, predict_function=None)
 
 
-def is_built(model: Any) -> bool:
+def is_built(model: Model) -> bool:
     return bool(model.built) and (not KERAS_3 or all(layer.built for layer in model.layers))
 
 
-def overrides(model: Any, method: str, base: type = keras.Model) -> bool:
+def overrides(model: Model, method: str, base: type = keras.Model) -> bool:
     """Whether a model has its own version of one of `keras.Model`'s methods."""
     return method in vars(model) or getattr(type(model), method, None) is not getattr(base, method, None)
 
 
-def preprocessor(model: Any) -> Callable[..., Any] | None:
+def preprocessor(model: Model) -> Callable[..., Any] | None:
     """What a KerasHub task applies to each batch (x, y, sample_weight) in its `fit` and `evaluate`."""
     return None if getattr(model, "preprocessor", True) is None else getattr(model, "preprocess_samples", None)
 
 
-def bypassed_methods(model: Any) -> list[str]:
+def bypassed_methods(model: Model) -> list[str]:
     """The model's own versions of Keras's loop, which tftrain's loop takes the place of."""
     found = []
     for method in ("fit", "evaluate", "make_train_function", "make_test_function"):
@@ -161,12 +162,12 @@ def bypassed_methods(model: Any) -> list[str]:
     return found
 
 
-def compilation(model: Any) -> Any:
+def compilation(model: Model) -> Any:
     """An object that each call of `compile` replaces, or None."""
     return getattr(model, "_compile_config" if KERAS_3 else "compiled_loss", None)
 
 
-def compiled_settings(model: Any) -> dict[str, Any]:
+def compiled_settings(model: Model) -> dict[str, Any]:
     """The loss, loss weights and metrics that were given to `compile`."""
     losses = getattr(model, "_compile_loss" if KERAS_3 else "compiled_loss", None)
     metrics = getattr(model, "_compile_metrics" if KERAS_3 else "compiled_metrics", None)
@@ -178,13 +179,15 @@ def compiled_settings(model: Any) -> dict[str, Any]:
     }
 
 
-def model_loss(model: Any, x: Any, y: Any, prediction: Any, sample_weight: Any, training: bool) -> Any:
+def model_loss(
+    model: Model, x: Tensors, y: Tensors, prediction: Tensors, sample_weight: Tensors, training: bool
+) -> Any:
     if KERAS_3 and hasattr(model, "_compute_loss"):  # It passes `training` only to a method that takes it.
         return model._compute_loss(x=x, y=y, y_pred=prediction, sample_weight=sample_weight, training=training)
     return autograph(model.compute_loss)(x, y, prediction, sample_weight)
 
 
-def strategy_of(model: Any) -> Any:
+def strategy_of(model: Model) -> Any:
     """The strategy in whose scope the model was built, or None."""
     built_in = [getattr(tf_variable(weight), "_distribute_strategy", None) for weight in stable_weights(model)]
     for strategy in built_in[:1] or [model.distribute_strategy]:

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain.compat.patching import patched
+from tftrain.compat.types import Optimizer, Variable
 from tftrain.compat.variables import copies, is_variable, read, write
 from tftrain.compat.version import KERAS_3, is_stock, keras
 
@@ -37,18 +38,18 @@ def _base(kind: type) -> Any:
     return next((base for base in reversed(kind.__mro__) if base.__name__ in ("Optimizer", "OptimizerV2")), None)
 
 
-def is_multi(optimizer: Any) -> bool:
+def is_multi(optimizer: Optimizer) -> bool:
     """Whether it is a `MultiOptimizer` that only passes gradients on. Any other subclass is called whole."""
     return isinstance(optimizer, _MULTI) and is_stock(optimizer.apply) and is_stock(optimizer.apply_gradients)
 
 
-def inner_optimizer(optimizer: Any) -> Any:
+def inner_optimizer(optimizer: Optimizer) -> Any:
     """The optimizer without its `LossScaleOptimizer`."""
     scales = any(kind.__name__ in ("LossScaleOptimizer", "BaseLossScaleOptimizer") for kind in type(optimizer).__mro__)
     return optimizer.inner_optimizer if scales else optimizer
 
 
-def members(optimizer: Any, weights: Sequence[Any] = ()) -> list[Any]:
+def members(optimizer: Optimizer, weights: Sequence[Variable] = ()) -> list[Any]:
     """The optimizers of a `MultiOptimizer`, with those that its function gives `weights`; else the one itself."""
     if not is_multi(optimizer):
         return [optimizer]
@@ -60,45 +61,45 @@ def members(optimizer: Any, weights: Sequence[Any] = ()) -> list[Any]:
     return list(optimizer.optimizers)
 
 
-def member_for(optimizer: Any, variable: Any) -> Any:
+def member_for(optimizer: Optimizer, variable: Variable) -> Any:
     if not is_multi(optimizer):
         return optimizer
     return optimizer.optimizers[optimizer._var_to_optimizer_idx[optimizer._var_key(variable)]]
 
 
-def _is_legacy(optimizer: Any) -> bool:
+def _is_legacy(optimizer: Optimizer) -> bool:
     """The optimizers of TensorFlow 2.10, later kept as `optimizers.legacy`."""
     return hasattr(optimizer, "_hyper")
 
 
-def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     if _is_legacy(optimizer):
         optimizer._create_all_weights(variables)
     else:
         optimizer.build(list(variables))
 
 
-def optimizer_is_built(optimizer: Any) -> bool:
+def optimizer_is_built(optimizer: Optimizer) -> bool:
     if _is_legacy(optimizer):
         return bool(optimizer._slots) or optimizer._iterations is not None
     return bool(optimizer.built if KERAS_3 else getattr(optimizer, "_built", False))
 
 
-def optimizer_knows(optimizer: Any, variable: Any) -> bool:
+def optimizer_knows(optimizer: Optimizer, variable: Variable) -> bool:
     if _is_legacy(optimizer):
         return not optimizer._slots or getattr(variable, "_unique_id", None) in optimizer._slots
     known = optimizer._trainable_variables_indices if KERAS_3 else optimizer._index_dict
     return optimizer._var_key(variable) in known
 
 
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Any]:
     """All of an optimizer's state but its rate, which only Keras 3 lists."""
     variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     rate = None if _is_legacy(optimizer) else optimizer._learning_rate
     return [variable for variable in variables if variable is not rate]
 
 
-def unlisted_variables(optimizer: Any) -> list[Any]:
+def unlisted_variables(optimizer: Optimizer) -> list[Any]:
     """Those that a subclass holds but does not list, such as the slots of an optimizer that it wraps."""
     found = []
     for value in tf.nest.flatten(list(_settings(optimizer).values())):
@@ -110,16 +111,16 @@ def unlisted_variables(optimizer: Any) -> list[Any]:
     return [variable for variable in found if id(variable) not in listed]
 
 
-def step_counter(optimizer: Any) -> Any:
+def step_counter(optimizer: Optimizer) -> Any:
     """The variable that a `LearningRateSchedule` is given. Keras 3's `iterations` may be derived from it."""
     return optimizer._iterations if KERAS_3 else optimizer.iterations
 
 
-def count_step(optimizer: Any) -> None:
+def count_step(optimizer: Optimizer) -> None:
     write(step_counter(optimizer), copies(step_counter(optimizer))[0] + 1)
 
 
-def rate_source(optimizer: Any) -> Any:
+def rate_source(optimizer: Optimizer) -> Any:
     """An optimizer's rate: a variable, a `LearningRateSchedule` or a function."""
     if isinstance(optimizer, _MULTI) and not is_multi(optimizer):
         return lambda: float("nan")  # Its own variable means nothing, so nothing may claim to set it.
@@ -129,17 +130,17 @@ def rate_source(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
-def _settings(optimizer: Any) -> dict[str, Any]:
+def _settings(optimizer: Optimizer) -> dict[str, Any]:
     return {name: v for name, v in vars(optimizer).items() if name not in _STATE and not name.startswith("_self_")}
 
 
-def copy_settings(optimizer: Any, twin: Any) -> None:
+def copy_settings(optimizer: Optimizer, twin: Any) -> None:
     """Numbers such as `weight_decay`, which may have changed since the twin was made."""
     plain = (bool, int, float, type(None))
     vars(twin).update({name: value for name, value in _settings(optimizer).items() if isinstance(value, plain)})
 
 
-def clone_optimizer(optimizer: Any, same_rate: bool = False) -> Any:
+def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
     """An unused optimizer with the same settings. Unless `same_rate`, its rate is a variable to be set.
 
     `from_config` would lose what `get_config` leaves out, such as a subclass's arguments.
@@ -173,7 +174,13 @@ def clone_optimizer(optimizer: Any, same_rate: bool = False) -> Any:
     return twin
 
 
-def move_into_scope(optimizer: Any) -> None:
+def unused_copy(optimizer: Optimizer) -> Any:
+    """At the same rate, and within a `LossScaleOptimizer` if it is."""
+    twin = clone_optimizer(inner_optimizer(optimizer), same_rate=True)
+    return twin if inner_optimizer(optimizer) is optimizer else keras.mixed_precision.LossScaleOptimizer(twin)
+
+
+def move_into_scope(optimizer: Optimizer) -> None:
     """Make an unused optimizer's variables anew in the current scope. The user's references stay valid."""
     inner = inner_optimizer(optimizer)
     for part in {id(part): part for part in (inner, *members(inner))}.values():
@@ -184,7 +191,7 @@ def move_into_scope(optimizer: Any) -> None:
         vars(optimizer).update(vars(type(optimizer)(inner, **settings)))
 
 
-def apply_reduced(optimizer: Any, pairs: list[tuple[Any, Any]]) -> None:
+def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     """Apply gradients that are already summed over the replicas."""
     if _is_legacy(optimizer):
         optimizer.apply_gradients(pairs, experimental_aggregate_gradients=False)
@@ -195,7 +202,7 @@ def apply_reduced(optimizer: Any, pairs: list[tuple[Any, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def no_aggregation(optimizers: Sequence[Any]) -> Iterator[None]:
+def no_aggregation(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Keras 3 has no argument to skip its own sum over the replicas."""
     with contextlib.ExitStack() as patches:
         for optimizer in optimizers:
@@ -204,14 +211,14 @@ def no_aggregation(optimizers: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def loss_scale_settings(optimizer: Any) -> tuple[float, int | None] | None:
+def loss_scale_settings(optimizer: Optimizer) -> tuple[float, int | None] | None:
     """A `LossScaleOptimizer`'s first scale, and the steps after which it doubles if it is dynamic."""
     if inner_optimizer(optimizer) is optimizer:
         return None
     return float(optimizer.initial_scale), optimizer.dynamic_growth_steps
 
 
-def loss_scale_variables(optimizer: Any, variables: Sequence[Any]) -> tuple[Any, Any] | None:
+def loss_scale_variables(optimizer: Optimizer, variables: Sequence[Variable]) -> tuple[Any, Any] | None:
     """A dynamic `LossScaleOptimizer`'s own scale and counter."""
     if inner_optimizer(optimizer) is optimizer or optimizer.dynamic_growth_steps is None:
         return None

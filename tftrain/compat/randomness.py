@@ -12,11 +12,12 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tftrain.compat.models import all_layers
+from tftrain.compat.types import Layer, Model, Variable
 from tftrain.compat.variables import copies, write
 from tftrain.compat.version import KERAS_3
 
 
-def random_states(model: Any) -> list[Any]:
+def random_states(model: Model) -> list[Any]:
     """The variables behind dropout and other random layers."""
     layers = all_layers(model)
     if KERAS_3:
@@ -33,12 +34,12 @@ def random_states(model: Any) -> list[Any]:
     return states
 
 
-def _draws_numbers(layer: Any) -> bool:
+def _draws_numbers(layer: Layer) -> bool:
     rates = [getattr(layer, name) for name in ("dropout", "recurrent_dropout") if hasattr(layer, name)]
     return not rates or any(rates)
 
 
-def seed_state(state: Any, seed: int) -> None:
+def seed_state(state: Variable, seed: int) -> None:
     """Keras 3 keeps (seed, counter); Keras 2 keeps (counter, counter, key)."""
     write(state, np.array([seed % 2**31, 0] if KERAS_3 else [0, 0, seed], np.int64))
 

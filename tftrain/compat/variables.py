@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
+from tftrain.compat.types import Variable
 from tftrain.compat.version import KERAS_3, keras
 
 
@@ -17,7 +18,7 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, tf.Variable) or (KERAS_3 and isinstance(value, keras.Variable))
 
 
-def tf_variable(variable: Any) -> Any:
+def tf_variable(variable: Variable) -> Any:
     """The `tf.Variable` that stores a Keras variable."""
     if KERAS_3 and isinstance(variable, keras.Variable):
         return variable._value
@@ -26,29 +27,29 @@ def tf_variable(variable: Any) -> Any:
     return vars(variable).get("_variable", variable)
 
 
-def variable_name(variable: Any) -> str:
+def variable_name(variable: Variable) -> str:
     if KERAS_3 and isinstance(variable, keras.Variable):
         return str(variable.path)
     return "table" if is_table(variable) else str(variable.name).removesuffix(":0")
 
 
-def copies(variable: Any) -> Sequence[Any]:
+def copies(variable: Variable) -> Sequence[Any]:
     """A variable's copy on each local replica. Reading one needs no other worker."""
     variable = tf_variable(variable)
     return vars(variable).get("_values") or (variable,)
 
 
-def is_distributed(variable: Any) -> bool:
+def is_distributed(variable: Variable) -> bool:
     return isinstance(tf_variable(variable), tf.distribute.DistributedValues)
 
 
-def read(variable: Any) -> np.ndarray:
+def read(variable: Variable) -> np.ndarray:
     if is_table(variable):
         return np.asarray(keras.backend.get_value(variable.get_tensors()[0]))
     return np.asarray(copies(variable)[0].numpy())
 
 
-def write(variable: Any, value: Any) -> None:
+def write(variable: Variable, value: Any) -> None:
     if is_table(variable):
         variable.set_weights([value])
         return
@@ -56,7 +57,7 @@ def write(variable: Any, value: Any) -> None:
         replica_copy.assign(tf.cast(value, replica_copy.dtype), read_value=False)
 
 
-def is_table(weight: Any) -> bool:
+def is_table(weight: Variable) -> bool:
     """Keras 2 lists a lookup layer's vocabulary among its weights."""
     return hasattr(type(weight), "get_tensors")
 

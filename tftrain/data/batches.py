@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain.errors import DataError, warn
+from tftrain.errors import DataError
 from tftrain.support.arguments import describe
 
 Shape = tuple[int | None, ...]
@@ -105,8 +105,7 @@ class BatchFormat:
     keeps_sparse: bool = True
     float_dtype: str = "float32"
     needs_targets: bool = True
-    ignore_extras: bool = False
-    warned: bool = False
+    ignore_extras: Callable[[str], None] | None = None  # If given, it is told of the items after a batch's second.
 
     @property
     def transforms(self) -> bool:
@@ -122,12 +121,10 @@ class BatchFormat:
         if not isinstance(item, (tuple, list)) or is_values(item):
             item = (item,)
         if self.ignore_extras and self.unpack is None and len(item) > 2:
-            if not self.warned:
-                self.warned = True
-                warn(
-                    f"A batch has {len(item)} items; fit_one_epoch uses the first two, as inputs and "
-                    "targets. To use the others, pass unpack=, as in unpack=lambda b: (b[0], b[1:])."
-                )
+            self.ignore_extras(
+                f"A batch has {len(item)} items; fit_one_epoch uses the first two, as inputs and "
+                "targets. To use the others, pass unpack=, as in unpack=lambda b: (b[0], b[1:])."
+            )
             item = item[:2]
         if self.preprocess is not None and 1 <= len(item) <= 3:
             given: list[Any] = []

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from tftrain import compat
+from tftrain.compat.types import Graph
 
 
-def operations(graph: Any) -> Iterator[Any]:
+def operations(graph: Graph) -> Iterator[Any]:
     """The nodes of a traced graph, and of the functions and loops that it calls."""
     definition = graph.as_graph_def()
     yield from definition.node
@@ -21,7 +24,7 @@ def draws_without_state(node: Any) -> bool:
     return "seed" in node.attr and "seed2" in node.attr and not node.op.startswith("Cudnn")
 
 
-def why_inexact(dataset: Any) -> str | None:
+def why_inexact(dataset: tf.data.Dataset) -> str | None:
     seed_it = "Give it a seed, or call keras.utils.set_random_seed before building the Dataset"
     for kind, unseeded, graphs in compat.dataset_stages(dataset):
         if unseeded:

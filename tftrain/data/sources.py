@@ -18,6 +18,7 @@ from tftrain.data.seeds import Seeds, borrowed_globals, derive
 from tftrain.data.workers import Workers
 from tftrain.errors import DataError
 from tftrain.support.arguments import describe
+from tftrain.support.notes import notes
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Source:
     @property
     def passes(self) -> int:
         """How often data that changes from pass to pass has been read in this process."""
-        return int(getattr(self.data, "_tftrain_passes", 0))
+        return notes(self.data, keep=False).passes
 
     def catch_up(self, passes: int) -> None:
         """Bring fresh data to where it stood after `passes` passes."""
@@ -121,10 +122,6 @@ class Source:
 
     def _seed(self, *keys: Any) -> None:
         self.reading.seeds.set_globals(self.reading.role, self.reading.epoch, *keys)
-
-    def _count_pass(self) -> None:
-        # Kept on the data itself, which may outlive this run and serve the next one.
-        vars(self.data)["_tftrain_passes"] = self.passes + 1
 
 
 class IteratorSource(Source):
@@ -187,7 +184,7 @@ class DatasetSource(Source):
         return pipelines.why_inexact(self.data)
 
     def _items(self) -> Iterator[Any]:
-        self._count_pass()
+        notes(self.data).passes += 1
         return iter(self.data)
 
 
@@ -213,8 +210,8 @@ class IndexedSource(Source):
                 yield workers.share(reading.format.from_parts(parts))
 
     def begin(self) -> int:
-        if hasattr(self.data, "on_epoch_end") and not getattr(self.data, "_tftrain_begun", False):
-            vars(self.data)["_tftrain_begun"] = True
+        if hasattr(self.data, "on_epoch_end") and not notes(self.data).pass_begun:
+            notes(self.data).pass_begun = True
             self._hook("on_epoch_begin")
         return 0
 
@@ -224,8 +221,8 @@ class IndexedSource(Source):
     def finish(self, complete: bool) -> None:
         if complete and hasattr(self.data, "on_epoch_end"):
             self._hook("on_epoch_end")
-            vars(self.data)["_tftrain_begun"] = False
-            self._count_pass()
+            notes(self.data).pass_begun = False
+            notes(self.data).passes += 1
 
     def catch_up(self, passes: int) -> None:
         for _ in range(self.passes, passes):

@@ -46,6 +46,9 @@ class Stream(Source):
     def passes(self) -> int:
         return self._passes if self.left_over is None else self._source.passes
 
+    def reshuffles(self) -> bool:
+        return self._source.reshuffles()
+
     def why_inexact(self) -> str | None:
         return self._source.why_inexact()
 

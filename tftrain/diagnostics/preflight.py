@@ -14,14 +14,15 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.checkpoint import state as snapshot
+from tftrain.compat.types import Data
 from tftrain.data import batches, loading, sources
 from tftrain.data.sources import Source
 from tftrain.diagnostics import targets
 from tftrain.diagnostics.scratch import Scratch, latest_loss_reader, read, scratch
 from tftrain.engine.stash import Stash
 from tftrain.errors import NonFiniteError
-from tftrain.run.run import same_arrays
+from tftrain.handle import Handle
+from tftrain.run.final_weights import same_arrays
 from tftrain.storage import weights
 from tftrain.trainer import Trainer
 
@@ -45,31 +46,31 @@ class Report(tuple[Finding, ...]):
         return "\n".join(f"- {finding}" for finding in self) or "No problem found."
 
 
-def check(trainer: Trainer, train: Any, val: Any = None, *, batch_size: int = 32) -> Report:
+def check(trainer: Trainer, train: Data, val: Data | None = None, *, batch_size: int = 32) -> Report:
     """Try the set-up on a few batches. The model and the optimizer are left as they were."""
     with scratch(trainer, batch_size) as trial:
         return Report(dict.fromkeys(Finding(*problem) for problem in _problems(trial, train, val)))
 
 
-def _problems(trial: Scratch, train: Any, val: Any) -> Iterator[targets.Problem]:
-    trainer, mend = trial.trainer, "Mend that, and check again."
+def _problems(trial: Scratch, train: Data, val: Data | None) -> Iterator[targets.Problem]:
+    learner, mend = trial.original.learner, "Mend that, and check again."
     try:
         source = trial.source(train)
         sample, seconds_a_batch = _timed_sample(source)
     except Exception as error:
         yield "data", f"The training data cannot be read: {_brief(error)}", mend
         return
-    if names := compat.untracked_variables(trainer.model):
+    if names := compat.untracked_variables(trial.model):
         message = f"Keras does not track {', '.join(names)}, so it is neither trained nor saved."
         yield "untracked", message, "Make it with self.add_weight() or keras.Variable."
     try:
-        yield from targets.problems(trainer, sample[0][0], _targets(source, sample))
+        yield from targets.problems(learner, sample[0][0], _targets(source, sample))
         step_seconds = yield from _learning(trial, sample[0])
         yield from _resuming(trial, sample)
     except Exception as error:
         yield "train_step", f"A training step fails: {_brief(error)}", mend
         return
-    yield from _round_trip(trainer)
+    yield from _round_trip(trial)
     if why := _why_data_is_inexact(trial, train, source):
         yield "resume", "A resumed run would not see the same batches.", f"The reason: {why}."
     if seconds_a_batch > max(1.5 * step_seconds, 0.004):
@@ -79,8 +80,8 @@ def _problems(trial: Scratch, train: Any, val: Any) -> Iterator[targets.Problem]
         try:
             source = trial.source(val)
             sample = list(read(source, 2))
-            yield from targets.problems(trainer, sample[0][0], _targets(source, sample))
-            if not np.isfinite(loss := trial.twin().evaluate(sample).get("loss", 0)):
+            yield from targets.problems(learner, sample[0][0], _targets(source, sample))
+            if not np.isfinite(loss := trial.twin().trainer.evaluate(sample).get("loss", 0)):
                 yield "val_step", f"The validation loss is {loss}.", "Look for NaN in the validation data."
         except Exception as error:
             yield "val_step", f"A validation step fails: {_brief(error)}", mend
@@ -110,23 +111,26 @@ def _targets(source: Source, sample: list[Any]) -> list[Any]:
 def _learning(trial: Scratch, batch: Any) -> Any:
     """Repeats one batch, with the same dropout masks, and returns the seconds that a step takes."""
     losses: list[float] = []
-    record, seeds, schedule = latest_loss_reader(losses), Stash(), trial.trainer._loop.run.options.schedule
-    seeds.add(trial.trainer._loop.run.setup.random_states())
+    record, seeds, schedule = (
+        latest_loss_reader(losses),
+        Stash(trial.original.learner.random_states()),
+        trial.original.options.schedule,
+    )
 
-    def each_step(twin: Trainer) -> None:
+    def each_step(twin: Handle) -> None:
         record(twin)
         seeds.put_back()
 
     peak = max(map(schedule, range(10))) if schedule else 0.0  # A warm-up may begin at 0.
     twin = trial.twin(each_step, schedule=schedule and (lambda _: peak), seed=None, accumulate=1)
     try:
-        twin.fit([batch] * _REPEATS, epochs=1)
+        twin.trainer.fit([batch] * _REPEATS, epochs=1)
     except NonFiniteError:
         if not losses:
             raise
         losses.append(np.inf)
     trial.stash.put_back()
-    if names := twin._loop.run.runners["train"].forward.without_gradient:  # type: ignore[union-attr]
+    if names := twin.trace.without_gradient:
         remedy = "Use them in the model's output, remove stop_gradient or rounding, or freeze them."
         yield "no_gradient", f"These weights get no gradient: {', '.join(names)}.", remedy
     if len(losses) > 1 and abs(losses[0]) > 1e-6:
@@ -135,21 +139,21 @@ def _learning(trial: Scratch, batch: Any) -> Any:
             yield "loss", course, "Lower the learning rate, or scale the inputs; find_lr suggests a rate."
         elif min(losses[1:]) >= losses[0] - 1e-9 * abs(losses[0]):
             yield "loss", course, "Check the learning rate (find_lr suggests one), and that the loss has a slope."
-    return twin.timings["compute"] / max(len(losses) - 1, 1)
+    return twin.trainer.timings["compute"] / max(len(losses) - 1, 1)
 
 
 def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
     data = list(itertools.islice(itertools.cycle(sample), 7))
     with tempfile.TemporaryDirectory() as folder:
         straight = trial.twin(run_dir=folder)
-        straight.fit(data, max_steps=3)
+        straight.trainer.fit(data, max_steps=3)
         (saved,) = (Path(folder) / "state").glob("*.state")
-        straight.fit(data, max_steps=6)
-        expected = snapshot.capture(straight._loop.run)
+        straight.trainer.fit(data, max_steps=6)
+        expected = straight.capture()
         trial.stash.put_back()
         resumed = trial.twin()
-        resumed.fit(data, max_steps=6, resume=saved)
-        actual = snapshot.capture(resumed._loop.run)
+        resumed.trainer.fit(data, max_steps=6, resume=saved)
+        actual = resumed.capture()
     trial.stash.put_back()
     pairs = zip(expected["weight_names"], expected["weights"], actual["weights"], strict=True)
     differing = [name for name, first, second in pairs if not same_arrays([first], [second])][:3]
@@ -157,7 +161,7 @@ def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
         first, second = ([v for v in tf.nest.flatten(s[part]) if isinstance(v, np.ndarray)] for s in (expected, actual))
         differing += [name] * (not same_arrays(first, second))
     if differing:
-        why = resumed._loop.run.runners["train"].forward.unsaveable_state()  # type: ignore[union-attr]
+        why = resumed.trace.unsaveable_state(within_epoch=True)
         general = (
             "Keep the step's state in variables, and on a GPU call tf.config.experimental.enable_op_determinism()."
         )
@@ -165,15 +169,14 @@ def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
         yield "resume", message, f"The reason: {why}." if why else general
 
 
-def _round_trip(trainer: Trainer) -> Iterator[targets.Problem]:
-    model, suffix = trainer.model, trainer._loop.run.options.saving.suffix
+def _round_trip(trial: Scratch) -> Iterator[targets.Problem]:
+    model, suffix = trial.model, trial.original.options.saving.suffix
     variables = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
     values = list(map(compat.read, variables))
     remedy = "Hold every weight in a layer that the model lists, and leave load_weights as Keras has it."
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as on_exit:
         on_exit.callback(compat.finalize_state, model)
-        stash = on_exit.enter_context(Stash())
-        stash.add(variables)
+        on_exit.enter_context(Stash(variables))
         try:
             weights.save_weights(model, Path(folder) / f"trial{suffix}")
             for variable, value in zip(variables, values, strict=True):
@@ -188,7 +191,7 @@ def _round_trip(trainer: Trainer) -> Iterator[targets.Problem]:
             yield "weights_file", f"A weights file does not bring back {', '.join(lost[:5])}.", remedy
 
 
-def _why_data_is_inexact(trial: Scratch, train: Any, source: Source) -> str | None:
+def _why_data_is_inexact(trial: Scratch, train: Data, source: Source) -> str | None:
     def first_batches(epoch: int) -> list[int]:
         return [batches.checksum(tf.nest.flatten(batch)) for batch in read(trial.source(train, epoch), 3)]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from tftrain import schedules
+from tftrain.compat.types import Data
 from tftrain.diagnostics.scratch import latest_loss_reader, read, scratch
 from tftrain.errors import NonFiniteError
+from tftrain.handle import Handle
 from tftrain.support import arguments, plots
+from tftrain.support.types import StrPath
 from tftrain.trainer import Trainer
 
 _BLOWN_UP = 4  # Times the first loss.
@@ -29,7 +31,7 @@ class RangeTest:
     losses: list[float]
     suggestion: float | None
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: StrPath | None = None) -> Any:
         figure = plots.new_figure(6, 3.5)
         axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
         smoothed = _smooth(self.losses)
@@ -52,7 +54,7 @@ class RangeTest:
 
 
 def find_lr(
-    trainer: Trainer, train: Any, *, start: float = 1e-6, end: float = 10.0, steps: int = 100, batch_size: int = 32
+    trainer: Trainer, train: Data, *, start: float = 1e-6, end: float = 10.0, steps: int = 100, batch_size: int = 32
 ) -> RangeTest:
     """Train a copy of the optimizer for `steps` batches, at rates from `start` to `end`, then undo it all."""
     start, end = arguments.number("start", start, positive=True), arguments.number("end", end, positive=True)
@@ -63,11 +65,11 @@ def find_lr(
     losses: list[float] = []
     record = latest_loss_reader(losses)
 
-    def each_step(twin: Trainer) -> None:
+    def each_step(twin: Handle) -> None:
         record(twin)
         if not losses:
             raise ValueError('find_lr needs a step that logs a value named "loss".')
-        twin.model.stop_training = _smooth(losses)[-1] > losses[0] + (_BLOWN_UP - 1) * abs(losses[0])
+        twin.trainer.model.stop_training = _smooth(losses)[-1] > losses[0] + (_BLOWN_UP - 1) * abs(losses[0])
 
     with scratch(trainer, batch_size) as trial:
 
@@ -83,7 +85,7 @@ def find_lr(
         data = stream(trial.source(train))
         schedule = schedules.per_step(lambda epoch: rates[min(round(epoch * steps), steps - 1)])
         with contextlib.suppress(NonFiniteError):
-            trial.twin(each_step, schedule=schedule).fit(data, epochs=1, steps=steps)
+            trial.twin(each_step, schedule=schedule).trainer.fit(data, epochs=1, steps=steps)
     smoothed = _smooth(losses) or [math.nan]
     best = int(np.argmin(smoothed))
     fell = smoothed[best] < smoothed[0] - 0.02 * abs(smoothed[0])

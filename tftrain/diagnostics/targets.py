@@ -8,27 +8,24 @@ from typing import Any
 import numpy as np
 
 from tftrain import compat
+from tftrain.compat.types import Tensor
+from tftrain.engine.learner import Learner
 from tftrain.engine.outputs import Outputs
-from tftrain.trainer import Trainer
 
 Problem = tuple[str, str, str]
 
 
-def problems(trainer: Trainer, x: Any, all_targets: list[Any]) -> Iterator[Problem]:
+def problems(learner: Learner, x: Tensor, all_targets: list[Any]) -> Iterator[Problem]:
     """The kind, the message and the remedy of each."""
-    if (
-        trainer._learner.loss is None
-        or trainer._learner.loss.takes_all_outputs
-        or trainer._learner.overrides("train_step")
-    ):
+    if learner.loss is None or learner.loss.takes_all_outputs or learner.overrides("train_step"):
         return
-    named = Outputs(trainer.model, trainer.model(x, training=False))
-    for path, loss in named.assign("loss", trainer._learner.loss.given).items():
+    named = Outputs(learner.model, learner.model(x, training=False))
+    for path, loss in named.assign("loss", learner.loss.given).items():
         name = named.name(path)
         kind = getattr(loss, "__name__", type(loss).__name__).lower()
         if "crossentropy" in kind and "generalized" not in kind and compat.is_stock(loss):
             config = loss.get_config() if hasattr(loss, "get_config") else {}
-            last = trainer.model.layers[-1] if len(named.paths) == 1 and trainer.model.layers else None
+            last = learner.model.layers[-1] if len(named.paths) == 1 and learner.model.layers else None
             linear = getattr(getattr(last, "activation", None), "__name__", None) == "linear"
             yield from _logits(name, named[path], "binary" in kind, config.get("from_logits", False), linear)
             given = [named.pick("y", y, path) for y in all_targets]
@@ -37,7 +34,7 @@ def problems(trainer: Trainer, x: Any, all_targets: list[Any]) -> Iterator[Probl
             yield from _labels(name, labels[labels != config.get("ignore_class")], classes)
 
 
-def _logits(name: str, prediction: Any, binary: bool, from_logits: bool, linear: bool) -> Iterator[Problem]:
+def _logits(name: str, prediction: Tensor, binary: bool, from_logits: bool, linear: bool) -> Iterator[Problem]:
     values = np.asarray(prediction, np.float32)
     bounded = values.min() >= 0 and values.max() <= 1
     normalised = bounded and not binary and np.allclose(values.sum(axis=-1), 1, atol=0.02)

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Tensor, Variable
 from tftrain.engine.loss_scale import is_state
 from tftrain.engine.replicas import Replicas
 
@@ -20,7 +21,7 @@ class Accumulator:
         self._counts: list[Any] = []
         self._sums: list[dict[int, Any]] = []
 
-    def build(self, weights: Sequence[Any], slots: int = 1) -> None:
+    def build(self, weights: Sequence[Variable], slots: int = 1) -> None:
         while len(self._counts) < slots:
             with compat.plain_variables():
                 self._counts.append(tf.Variable(0.0, dtype=tf.float64))
@@ -42,7 +43,7 @@ class Accumulator:
     def holds_any(self) -> Any:
         return tf.reduce_any([count > 0 for count in self._counts])
 
-    def add(self, slot: int, gradients: Any, weights: Sequence[Any], count: Any, counted: bool) -> None:
+    def add(self, slot: int, gradients: Any, weights: Sequence[Variable], count: Tensor, counted: bool) -> None:
         """A step that hands over several times is still one batch: after the first, it is `counted`."""
 
         def on_replica(own: Sequence[Any]) -> None:
@@ -54,10 +55,10 @@ class Accumulator:
         if not counted:
             self._counts[slot].assign_add(tf.cast(count, tf.float64))
 
-    def means(self, weights: Sequence[Any]) -> Any:
+    def means(self, weights: Sequence[Variable]) -> Any:
         counts = [tf.identity(count) for count in self._counts]
 
-        def mean(weight: Any) -> Any:
+        def mean(weight: Tensor) -> Any:
             totals = [sums[id(weight)] for sums in self._sums]
             return tf.add_n(
                 [tf.math.divide_no_nan(t, tf.cast(c, t.dtype)) for t, c in zip(totals, counts, strict=True)]

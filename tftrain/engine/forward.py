@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Tensors
 from tftrain.data import batches
 from tftrain.data.batches import Batch
 from tftrain.data.pipelines import draws_without_state, operations
@@ -95,7 +96,7 @@ class Forward:
     def has_loops(self) -> bool:
         return any("While" in node.op for node in operations(self.graph))
 
-    def unsaveable_state(self) -> str | None:
+    def unsaveable_state(self, within_epoch: bool) -> str | None:
         """Why a resumed run would not go on as an uninterrupted one, and the remedy."""
         for node in operations(self.graph) if self.graph else ():
             if draws_without_state(node):
@@ -103,6 +104,8 @@ class Forward:
                     f"the step calls {node.op} through tf.random, whose position cannot be saved. Draw from a "
                     "keras.random.SeedGenerator or a tf.random.Generator that the model holds"
                 )
+        if within_epoch and self.python_metrics:
+            return f"what {', '.join(self.python_metrics)} may have collected in Python in this epoch was not saved"
         return None
 
     def _sort_metrics(self) -> None:
@@ -187,7 +190,7 @@ class Forward:
             "for_metrics": context.for_metrics if learner.metrics.wanted else [],
         }
 
-    def _call_step(self, x: Any, y: Any, sample_weight: Any) -> Mapping[str, Any]:
+    def _call_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
         learner = self._learner
         name = "train_step" if self.training else "val_step"
         if self.own_step:

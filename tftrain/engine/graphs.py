@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tftrain.compat.types import Tensor
+
 
 def signature(function: Any) -> tuple[Any, ...]:
     """Of a concrete function. It leaves out names, which TensorFlow numbers within a process."""
@@ -49,7 +51,7 @@ def _names(structure: Any) -> Any:
     return tf.nest.map_structure(lambda _: None, structure)
 
 
-def _of_capture(tensor: Any) -> Any:
+def _of_capture(tensor: Tensor) -> Any:
     if tensor.dtype in (tf.resource, tf.variant, tf.string):
         return id(tensor)  # The function that it is compared with keeps it alive.
     return tuple(tensor.shape), hashlib.blake2b(np.asarray(tensor).tobytes()).digest()

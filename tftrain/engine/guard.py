@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Gradient, Optimizer, Tensor, Variable
 from tftrain.engine import outputs
 from tftrain.engine.forward import Counters, Forward, probe
 from tftrain.engine.learner import Learner, unique
@@ -99,21 +100,21 @@ class GuardedStep:
         )
         return tf.concat([head, result["values"]], 0), bad_in_a_row
 
-    def _set_rates(self, rates: Sequence[Any], alive: Any) -> Any:
+    def _set_rates(self, rates: Sequence[Any], alive: Tensor) -> Any:
         """Returns the run's rate."""
         optimizers = self._learner.rate.optimizers
         for optimizer, rate in zip(optimizers, rates, strict=False):
             compat.write(compat.rate_source(optimizer), tf.where(alive, rate, current_rate(optimizer)))
         return current_rate(optimizers[0]) if optimizers else tf.constant(float("nan"))
 
-    def _size(self, gradient: Any) -> Any:
+    def _size(self, gradient: Gradient) -> Any:
         """Finite if the gradient is. The sum of squares, which costs the same, also tells whether it is large."""
         if self._careful:
             return probe(gradient)
         values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
         return tf.cast(tf.nn.l2_loss(outputs.full_precision(values)), tf.float32)
 
-    def _judge(self, good: Any, sizes: list[Any], sound: list[Any]) -> tuple[Any, Any]:
+    def _judge(self, good: Tensor, sizes: list[Any], sound: list[Any]) -> tuple[Any, Any]:
         """Whether the gradients leave the batch good, and whether they make it a suspect."""
         doubtful = tf.constant(False)
         for update, size, is_sound in zip(self._forward.updates, sizes, sound, strict=True):
@@ -126,7 +127,7 @@ class GuardedStep:
                 doubtful |= ~overflowed & ~((total < _MAX_SQUARED_NORM) & _has_ordinary_rates(update.updater))
         return good & ~doubtful, good & doubtful
 
-    def _update(self, result: dict[str, Any], good: Any, sound: list[Any]) -> None:
+    def _update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> None:
         updates, counted = self._forward.updates, set()
         for (updater, variables, slot), gradients, count in zip(
             updates, result["gradients"], result["counts"], strict=True
@@ -140,7 +141,7 @@ class GuardedStep:
             else:
                 self._when(passes, self._touched([updater]), updater.apply, gradients, variables, self._xla)
 
-    def _try_update(self, result: dict[str, Any], good: Any, sound: list[Any]) -> tuple[Any, Any]:
+    def _try_update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> tuple[Any, Any]:
         """Update, look at the result, and undo it unless it is finite. Returns the verdict and the probes."""
         sums = [compat.tf_variable(v) for updater in self._updaters for v in updater.accumulator.variables()]
         before, sums_before = ([v.read_value() for v in group] for group in (self._updated, sums))
@@ -154,7 +155,7 @@ class GuardedStep:
         self._undo_unless(good, sums, sums_before)
         return good, probes
 
-    def _apply_accumulated(self, updater: Updater, ends_group: Any) -> None:
+    def _apply_accumulated(self, updater: Updater, ends_group: Tensor) -> None:
         touched = [*self._touched([updater]), *updater.accumulator.variables()]
         self._when(ends_group & updater.accumulator.holds_any(), touched, updater.apply_accumulated)
 
@@ -162,7 +163,7 @@ class GuardedStep:
     def _touched(updaters: Sequence[Updater]) -> list[Any]:
         return [v for u in updaters for v in (*u.changeable(), *u.variables(), *u.unlisted_variables())]
 
-    def _when(self, condition: Any, touched: Sequence[Any], change: Callable[..., None], *args: Any) -> None:
+    def _when(self, condition: Tensor, touched: Sequence[Variable], change: Callable[..., None], *args: Any) -> None:
         """Make a change to the `touched` variables if `condition` holds."""
         if self._xla:
             # XLA fuses the choice into the update, and a branch would make a GPU wait for the host.
@@ -173,7 +174,7 @@ class GuardedStep:
         else:
             tf.cond(condition, lambda: change(*args), lambda: None)
 
-    def _undo_unless(self, keep: Any, variables: Sequence[Any], before: Sequence[Any]) -> None:
+    def _undo_unless(self, keep: Tensor, variables: Sequence[Variable], before: Sequence[Any]) -> None:
         def undo() -> None:
             for variable, value in zip(variables, before, strict=True):
                 compat.write(variable, value)
@@ -185,16 +186,16 @@ class GuardedStep:
             tf.cond(keep, lambda: None, undo)
 
 
-def _probes(variables: Sequence[Any]) -> Any:
+def _probes(variables: Sequence[Variable]) -> Any:
     return tf.stack([probe(compat.copies(v)[0].read_value()) for v in variables]) if variables else tf.zeros([0])
 
 
-def _is_finite(variable: Any) -> bool:
+def _is_finite(variable: Variable) -> bool:
     return bool(np.isfinite(probe(variable.read_value())))
 
 
 def _is_ordinary(updater: Updater) -> bool:
-    def is_plain(optimizer: Any) -> bool:
+    def is_plain(optimizer: Optimizer) -> bool:
         decays = [getattr(optimizer, name, 0) for name in ("momentum", "beta_1", "beta_2", "rho")]
         numbers = [*decays, getattr(optimizer, "epsilon", 1), _weight_decay(optimizer)]
         if not all(isinstance(n, (int, float)) or compat.is_variable(n) for n in numbers):
@@ -204,7 +205,7 @@ def _is_ordinary(updater: Updater) -> bool:
         in_range = all(0 <= decay < 1 for decay in decays) and epsilon >= _MIN_EPSILON and weight_decay >= 0
         return is_known and in_range and not getattr(optimizer, "centered", False)
 
-    def is_free(variable: Any) -> bool:
+    def is_free(variable: Variable) -> bool:
         return variable.constraint is None and compat.tf_variable(variable).dtype in (tf.float32, tf.float64)
 
     return all(map(is_plain, compat.members(updater.optimizer))) and all(map(is_free, updater.trained))
@@ -218,5 +219,5 @@ def _has_ordinary_rates(updater: Updater) -> Any:
     return tf.reduce_all([(rate < _MAX_RATE) & (rate * decay <= 1) for rate, decay in zip(rates, decays, strict=True)])
 
 
-def _weight_decay(optimizer: Any) -> Any:
+def _weight_decay(optimizer: Optimizer) -> Any:
     return 0.0 if getattr(optimizer, "weight_decay", None) is None else optimizer.weight_decay

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Optimizer, Variable
 from tftrain.engine.loss import Loss
 from tftrain.engine.metrics import Metrics
 from tftrain.engine.rate import Rate
@@ -42,6 +43,7 @@ class Learner:
         self._no_rate = Rate()
         self._metrics_given: Any = None
         self._optimizer_name: str | None = None
+        self._lent: tuple[Any, Any] = None, None  # Our optimizer, and the model's own, whose place it has taken.
         self.configure(objective)
 
     def configure(self, objective: Objective) -> None:
@@ -75,7 +77,28 @@ class Learner:
     def rate(self) -> Rate:
         return self.updaters[""].rate if "" in self.updaters else self._no_rate
 
-    def updater_of(self, optimizer: Any) -> Updater:
+    def add_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        half_precision = self.uses_float16() and not (name == "" and self.uses_models_step(training=True))
+        self.updaters[name] = Updater(optimizer, self.replicas, half_precision)
+
+    def require_optimizer(self) -> None:
+        if not self.updaters and not self.uses_models_step(training=True):
+            self.updater_of(None)
+
+    def lend_optimizer(self) -> None:
+        """Callbacks look for it on the model."""
+        if "" in self.updaters:
+            own, ours = vars(self.model).get("optimizer"), self.updaters[""].given
+            self._lent = ours, self._lent[1] if own is self._lent[0] else own
+            vars(self.model)["optimizer"] = ours
+
+    def take_back_optimizer(self) -> None:
+        """A model that was not compiled keeps it."""
+        (ours, own), self._lent = self._lent, (None, None)
+        if own is not None and vars(self.model).get("optimizer") is ours:
+            vars(self.model)["optimizer"] = own
+
+    def updater_of(self, optimizer: Optimizer) -> Updater:
         for name, updater in self.updaters.items():
             if optimizer is updater.given or optimizer is updater.stands_for or (optimizer is None and name == ""):
                 return updater
@@ -153,7 +176,7 @@ class Learner:
         """What float64 data becomes: it stays only for a float64 model."""
         return "float64" if any(layer.dtype == "float64" for layer in self.layers()) else keras.backend.floatx()
 
-    def build_optimizer(self, updater: Updater, variables: Sequence[Any], slots: int = 0) -> None:
+    def build_optimizer(self, updater: Updater, variables: Sequence[Variable], slots: int = 0) -> None:
         weights = self.weights()
         known = set(map(id, weights))
         if strangers := [compat.variable_name(variable) for variable in variables if id(variable) not in known]:
@@ -196,10 +219,9 @@ class Learner:
         name = optimizer if isinstance(optimizer, str) else None
         if optimizer is None or (main and (optimizer is main.given or (name and name == self._optimizer_name))):
             return
-        half_precision = self.uses_float16() and not self.uses_models_step(training=True)
-        updater = Updater(resolve_optimizer(optimizer, self.replicas), self.replicas, half_precision)
-        updater.rate.schedule = self.rate.schedule
-        self.updaters[""], self._optimizer_name = updater, name
+        schedule = self.rate.schedule
+        self.add_optimizer("", resolve_optimizer(optimizer, self.replicas))
+        self.rate.schedule, self._optimizer_name = schedule, name
 
     def _refuse_to_bypass_the_model(self) -> None:
         for method in ("train_step", "compute_loss"):

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Model, Tensor
 from tftrain.engine import outputs
 from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard
@@ -27,7 +28,7 @@ class Term(NamedTuple):
     count: Any  # The samples, tokens or pixels of the global batch that it is a mean over.
     per_sample: bool = True  # Whether each sample adds the same to the count.
 
-    def times(self, factor: Any) -> Term:
+    def times(self, factor: Tensor) -> Term:
         return self if factor is None else self._replace(value=self.value * tf.cast(factor, self.value.dtype))
 
 
@@ -37,7 +38,7 @@ class Terms(NamedTuple):
 
 
 class Loss:
-    def __init__(self, model: Any, given: Any, weights: Any = None, compiled: bool = False) -> None:
+    def __init__(self, model: Model, given: Any, weights: Any = None, compiled: bool = False) -> None:
         """A function that is passed as `loss=` gets all outputs, and one that was `compiled` each of them."""
         self._model, self.weights, self._compiled = model, weights, compiled
         self.is_output = isinstance(given, str) and given == "output"
@@ -48,7 +49,7 @@ class Loss:
     def sums_over_samples(self) -> bool:
         return any(getattr(loss, "reduction", None) == "sum" for loss in tf.nest.flatten(self.given))
 
-    def __call__(self, y: Any, prediction: Any, sample_weight: Any, shard: Shard) -> Terms:
+    def __call__(self, y: Tensor, prediction: Tensor, sample_weight: Tensor, shard: Shard) -> Terms:
         prediction = outputs.full_precision(prediction)
         several_targets = tf.nest.is_nested(y) and len(y) > 1 and not tf.nest.is_nested(prediction)
         if self.takes_all_outputs or (several_targets and _is_users_function(self.given)):
@@ -70,7 +71,7 @@ class Loss:
             raise ValueError("loss is None for every output.")
         return Terms(added, logged if len(added) > 1 else {})
 
-    def _of_all_outputs(self, y: Any, prediction: Any, sample_weight: Any, shard: Shard) -> Terms:
+    def _of_all_outputs(self, y: Tensor, prediction: Tensor, sample_weight: Tensor, shard: Shard) -> Terms:
         parts = prediction if self.is_output else self._call(self.given, y, prediction)
         if isinstance(parts, (list, tuple)):
             parts = {f"part_{number}": values for number, values in enumerate(parts, start=1)}
@@ -86,7 +87,7 @@ class Loss:
     def _follows_keras(self, loss: Any) -> bool:
         return self._compiled or not _is_users_function(loss)
 
-    def _call(self, function: Any, y: Any, prediction: Any) -> Any:
+    def _call(self, function: Any, y: Tensor, prediction: Tensor) -> Any:
         if not self._warned and outputs.would_broadcast(y, prediction):
             self._warned = True
             warn(
@@ -132,7 +133,7 @@ def _by_part(weights: Any, names: list[str]) -> Mapping[str, Any]:
     return dict(zip(names, weights, strict=True))
 
 
-def _keras_term(loss: Any, y: Any, prediction: Any, weight: Any, shard: Shard) -> Term:
+def _keras_term(loss: Any, y: Tensor, prediction: Tensor, weight: Tensor, shard: Shard) -> Term:
     if isinstance(loss, str):
         loss = getattr(keras.losses, outputs.kind_of_labels(y, prediction) + "Crossentropy")()
     elif not isinstance(loss, keras.losses.Loss):
@@ -148,7 +149,7 @@ def _keras_term(loss: Any, y: Any, prediction: Any, weight: Any, shard: Shard) -
     return _reduce(loss, compat.unreduced(loss, y, prediction), y, prediction, weight, shard)
 
 
-def _term(values: Any, y: Any, prediction: Any, weight: Any, shard: Shard) -> Term:
+def _term(values: Tensor, y: Tensor, prediction: Tensor, weight: Tensor, shard: Shard) -> Term:
     """Of the values that a plain function has returned."""
     if isinstance(values, tf.RaggedTensor):
         values = tf.reduce_mean(values, axis=list(range(1, values.shape.rank)))
@@ -164,7 +165,7 @@ def _term(values: Any, y: Any, prediction: Any, weight: Any, shard: Shard) -> Te
     return _reduce(mean, values, y, prediction, weight, shard)
 
 
-def _reduce(loss: Any, values: Any, y: Any, prediction: Any, weight: Any, shard: Shard) -> Term:
+def _reduce(loss: Any, values: Tensor, y: Tensor, prediction: Tensor, weight: Tensor, shard: Shard) -> Term:
     """Have Keras reduce the values, and count what it divides them by."""
     reduction = "sum_over_batch_size" if loss.reduction in (None, "none") else loss.reduction
     mask, sizes = None, [None]
@@ -191,7 +192,7 @@ def _reduce(loss: Any, values: Any, y: Any, prediction: Any, weight: Any, shard:
     return Term(value, count, per_sample=False).times(tf.math.divide_no_nan(own, count) if shard.split else None)
 
 
-def _whole(value: Any, y: Any, prediction: Any, reduction: str | None, shard: Shard) -> Term:
+def _whole(value: Any, y: Tensor, prediction: Tensor, reduction: str | None, shard: Shard) -> Term:
     """Of a scalar that tells nothing of what it counts."""
     count = shard.samples if shard.split else outputs.examples(y, prediction, shard.samples)
     return Term(value, count).times(shard.scale_up if reduction == "sum" and shard.split else None)

@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Optimizer, Tensor, Variable
 
 
 class LossScale:
     """Uses a `LossScaleOptimizer`'s own variables, but not its `apply`: only the guard can tell an overflow
     from a bad batch, and a bad batch must not change the scale."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._inner = optimizer, compat.inner_optimizer(optimizer)
         self._settings = compat.loss_scale_settings(optimizer)
         self.variables: Sequence[Any] = ()  # The scale and the steps since it changed, if it is dynamic.
@@ -29,7 +30,7 @@ class LossScale:
     def is_wrapped(self) -> bool:
         return self._settings is not None
 
-    def build(self, weights: Sequence[Any]) -> None:
+    def build(self, weights: Sequence[Variable]) -> None:
         self.variables = compat.loss_scale_variables(self._optimizer, weights) or ()
 
     def value(self) -> Any:
@@ -42,7 +43,7 @@ class LossScale:
         """Whether a non-finite gradient can be put down to the scale."""
         return self.value() > 1 if self.variables else tf.constant(False)
 
-    def adjust(self, counts: Any, finite: Any) -> None:
+    def adjust(self, counts: Tensor, finite: Tensor) -> None:
         """Halve after an overflow, and double after enough steps without one."""
         if not self.variables or not self._settings:
             return
@@ -54,13 +55,13 @@ class LossScale:
         compat.write(self.variables[1], tf.where(counts, counted, steps))
 
 
-def own_scale(optimizer: Any) -> Any:
+def own_scale(optimizer: Optimizer) -> Any:
     """What an optimizer expects its gradients to be multiplied by, as with `loss_scale_factor`, or None."""
     one = tf.constant(1.0)
     scale = optimizer.scale_loss(one) if hasattr(optimizer, "scale_loss") else one
     return None if scale is one else scale
 
 
-def is_state(variable: Any) -> bool:
+def is_state(variable: Variable) -> bool:
     """The "gradient" of a float8 layer's scale is its next value, and is never scaled."""
     return bool(compat.KERAS_3 and vars(variable).get("_overwrite_with_gradient"))

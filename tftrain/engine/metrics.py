@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Model, Tensor
 from tftrain.engine import outputs
 from tftrain.engine.outputs import Outputs, Path
 from tftrain.support import directions
@@ -31,14 +32,14 @@ class _Entry(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, model: Any, given: Mapping[str, Any], compiled: Sequence[str], whole_functions: bool) -> None:
+    def __init__(self, model: Model, given: Mapping[str, Any], compiled: Sequence[str], whole_functions: bool) -> None:
         """`given` has the "metrics" and the "weighted_metrics". Those in `compiled` follow `compile`'s rules."""
         self._model, self._compiled, self._whole_functions = model, compiled, whole_functions
         self.given = {what: _checked(metrics) for what, metrics in given.items()}
         self.wanted = any(spec is not None for spec in tf.nest.flatten(self.given))
         self._entries: list[_Entry] = []
 
-    def update(self, y: Any, prediction: Any, sample_weight: Any, masks: Sequence[Any]) -> None:
+    def update(self, y: Tensor, prediction: Tensor, sample_weight: Tensor, masks: Sequence[Any]) -> None:
         named = Outputs(self._model, prediction)
         for path, mask in zip(named.paths, masks, strict=True):
             compat.with_mask(named[path], mask)  # Joining the replicas' predictions has lost them.
@@ -70,7 +71,7 @@ class Metrics:
                 break
         return "max" if _TOP_K.fullmatch(name) else directions.guess(name)
 
-    def _build(self, y: Any, named: Outputs) -> list[_Entry]:
+    def _build(self, y: Tensor, named: Outputs) -> list[_Entry]:
         entries: list[_Entry] = []
         for what in self.given:
             for output, spec in self._assign(what, named):
@@ -158,7 +159,7 @@ def _by_name(name: str) -> Any:
     return found
 
 
-def _from_name(name: str, y: Any, prediction: Any) -> Any:
+def _from_name(name: str, y: Tensor, prediction: Tensor) -> Any:
     if y is None:
         raise ValueError(f"The metric {name!r} needs targets, but the batch has none for it.")
     if top := _TOP_K.fullmatch(name):
@@ -173,7 +174,7 @@ def _is_users_function(spec: Any) -> bool:
     return callable(spec) and not isinstance(spec, keras.metrics.Metric) and not compat.is_stock(spec)
 
 
-def _update_object(entry: _Entry, y: Any, prediction: Any, weight: Any) -> None:
+def _update_object(entry: _Entry, y: Tensor, prediction: Tensor, weight: Tensor) -> None:
     metric, mask, y = entry.metric, compat.mask_of(prediction), compat.as_compile_passes(y, prediction)
     is_stock = compat.is_stock(type(metric))
     # Keras 3 lets most of its metrics count masked positions, and leaves the mask to a subclass.
@@ -192,7 +193,7 @@ def _update_object(entry: _Entry, y: Any, prediction: Any, weight: Any) -> None:
     compat.autograph(metric.update_state)(y, prediction, **({} if weight is None else {"sample_weight": weight}))
 
 
-def _update_mean(entry: _Entry, y: Any, prediction: Any, weight: Any) -> None:
+def _update_mean(entry: _Entry, y: Tensor, prediction: Tensor, weight: Tensor) -> None:
     given = y, prediction
     if not entry.as_given:
         given = outputs.line_up(entry.function, compat.as_compile_passes(y, prediction), prediction)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Model, Tensor
 from tftrain.support import arguments
 
 Path = tuple[Any, ...]  # The keys that lead to an output, or to a group of them.
@@ -18,7 +19,7 @@ _ODD_BATCH_SIZE = 1013
 class Outputs:
     """A prediction, however nested, as named outputs."""
 
-    def __init__(self, model: Any, prediction: Any) -> None:
+    def __init__(self, model: Model, prediction: Tensor) -> None:
         self._root = prediction if _keys(prediction) else [prediction]
         self.paths = list(self._leaves(()))
         names = list(getattr(model, "output_names", None) or ())
@@ -85,7 +86,7 @@ def _keys(node: Any) -> list[Any]:
     return list(range(len(node))) if isinstance(node, (list, tuple)) else []
 
 
-def full_precision(prediction: Any) -> Any:
+def full_precision(prediction: Tensor) -> Any:
     """A mixed-precision model's outputs as float32, in which sums of them are accurate."""
 
     def widen(value: Any) -> Any:
@@ -96,7 +97,7 @@ def full_precision(prediction: Any) -> Any:
     return tf.nest.map_structure(widen, prediction)
 
 
-def examples(y: Any, prediction: Any, samples: Any) -> Any:
+def examples(y: Tensor, prediction: Tensor, samples: Tensor) -> Any:
     """What a scalar loss is taken to be a mean over: the rows that have a target, else the batch's samples.
 
     They differ where the inputs are joined, as the nodes of several graphs are.
@@ -108,7 +109,7 @@ def examples(y: Any, prediction: Any, samples: Any) -> Any:
     return tf.where(targets == rows, rows, samples)
 
 
-def would_broadcast(y: Any, prediction: Any) -> bool:
+def would_broadcast(y: Tensor, prediction: Tensor) -> bool:
     """As targets (N,) and predictions (N, 1) do, to (N, N)."""
     if not isinstance(y, tf.Tensor) or not isinstance(prediction, tf.Tensor):
         return False
@@ -116,7 +117,7 @@ def would_broadcast(y: Any, prediction: Any) -> bool:
     return bool(short.rank) and long.rank == short.rank + 1 and long[-1] == 1
 
 
-def line_up(function: Callable[[Any, Any], Any], y: Any, prediction: Any) -> tuple[Any, Any]:
+def line_up(function: Callable[[Any, Any], Any], y: Tensor, prediction: Tensor) -> tuple[Any, Any]:
     """Give both one rank if `function` would otherwise compare every target with every prediction, or fail.
 
     Keras 3 leaves that to a subclass, which may have seen to it itself. Only a trial trace tells.
@@ -139,7 +140,7 @@ def line_up(function: Callable[[Any, Any], Any], y: Any, prediction: Any) -> tup
     return lined_up if not is_sound((y, prediction)) and is_sound(lined_up) else (y, prediction)
 
 
-def for_values(weight: Any, values: Any) -> Any:
+def for_values(weight: Tensor, values: Tensor) -> Any:
     """Weights or a mask with the rank of the values that they weigh, so that they broadcast by sample."""
     weight = tf.cast(weight, values.dtype)
     if not values.shape.rank:
@@ -156,7 +157,7 @@ def for_values(weight: Any, values: Any) -> Any:
     return weight
 
 
-def mask_for(values: Any, prediction: Any) -> Any:
+def mask_for(values: Tensor, prediction: Tensor) -> Any:
     """1 where a value counts and 0 where not, by the prediction's mask and by its own. None if all count."""
     masks = [mask for mask in (compat.mask_of(prediction), compat.mask_of(values)) if mask is not None]
     counted = None
@@ -167,7 +168,7 @@ def mask_for(values: Any, prediction: Any) -> Any:
     return counted
 
 
-def kind_of_labels(y: Any, prediction: Any) -> str:
+def kind_of_labels(y: Tensor, prediction: Tensor) -> str:
     """How the name of the Keras accuracy or cross-entropy for these shapes begins."""
     if prediction.shape.rank == 1 or prediction.shape[-1] == 1:
         return "Binary"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tftrain.compat.types import Graph
 from tftrain.data.batches import Form, Shape
 from tftrain.data.pipelines import draws_without_state, operations
 from tftrain.engine import metrics
@@ -31,6 +32,9 @@ class Plan:
     xla_forms: list[str] = field(default_factory=list)  # The exact shapes that XLA compiles for.
     careful: bool = False  # Whether the guard checks each update, because gradients have been huge.
 
+    def describe(self) -> str | None:
+        return self.mode and f"{self.mode}: {self.reason}"
+
     def shapes_for(self, form: Form) -> tuple[list[Shape], bool]:
         """The shapes to trace for, with None for each axis that has varied; and whether one just did."""
         kind = repr((form.layout, list(map(str, form.dtypes)), list(map(len, form.shapes))))
@@ -52,7 +56,7 @@ class Plan:
         return self.mode if key in self.xla_forms else XLA_STEP if forced else GRAPH
 
 
-def choose(graph: Any, form: Form, replicas: Replicas, jit: Any, training: bool) -> tuple[str, str]:
+def choose(graph: Graph, form: Form, replicas: Replicas, jit: bool | str, training: bool) -> tuple[str, str]:
     """A mode, and the reason for it."""
     device = replicas.device_type
     if jit in (False, "eager"):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tftrain import compat
+from tftrain.compat.types import Optimizer
 
 
 @dataclass
@@ -28,9 +29,9 @@ class Rate:
         self.optimizers: list[Any] = []
         self.schedule: Callable[[float], float] | None = None
         self._proportions: list[float] = []
-        self.forget()
+        self.reset()
 
-    def follow(self, optimizers: Sequence[Any]) -> None:
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
         new = [optimizer for optimizer in optimizers if not any(optimizer is known for known in self.optimizers)]
         for optimizer in sorted(new, key=lambda optimizer: -(_read(optimizer) or 0)):
             self.optimizers.append(optimizer)
@@ -38,7 +39,7 @@ class Rate:
             self._proportions.append(own / highest if own is not None and highest else 1.0)
             self._scalings.append(_Scaling(self._proportions[-1]))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._scalings = list(map(_Scaling, self._proportions))
         self._scheduled = 0.0  # The schedule's value behind what was written.
 
@@ -108,6 +109,6 @@ class Rate:
         raise ValueError(f"schedule must give a finite rate of 0 or more; at epoch {epoch} it gave {value!r}.")
 
 
-def _read(optimizer: Any) -> float | None:
+def _read(optimizer: Optimizer) -> float | None:
     source = compat.rate_source(optimizer)
     return None if callable(source) else float(compat.read(source))

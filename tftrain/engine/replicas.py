@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tftrain.compat.types import Gradient, Tensor
 from tftrain.data.workers import Workers
 from tftrain.errors import TrainingError
+
+_LOST_CONTACT = (
+    *(tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.CancelledError),
+    *(tf.errors.AbortedError, tf.errors.FailedPreconditionError),  # Of a worker that has been restarted.
+)
 
 
 def enable_memory_growth() -> None:
@@ -50,7 +56,7 @@ class Shard(NamedTuple):
         return map_values(value, lambda values: values * tf.cast(self.share, values.dtype))
 
 
-def map_values(gradient: Any, function: Callable[[Any], Any]) -> Any:
+def map_values(gradient: Gradient, function: Callable[[Any], Any]) -> Any:
     """Transform a gradient's numbers, keeping a sparse one sparse."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
@@ -91,7 +97,7 @@ class Replicas:
         """One copy of values that are equal on all replicas."""
         return self.strategy.experimental_local_results(values)[0] if self.strategy else values
 
-    def split(self, leaves: Sequence[Any], samples: Any) -> tuple[list[Any], Shard]:
+    def split(self, leaves: Sequence[Any], samples: Tensor) -> tuple[list[Any], Shard]:
         """The current replica's rows of this worker's batch.
 
         A batch with fewer samples than there are replicas goes whole to each: an empty shard would make
@@ -110,7 +116,7 @@ class Replicas:
         shard = Shard(tf.cast(samples, tf.float32), tf.where(whole, 1 / self.count, fraction), 1 / fraction, split=True)
         return [leaf[start:stop] if leaf.shape.rank else leaf for leaf in leaves], shard
 
-    def join(self, value: Any, samples: Any) -> Any:
+    def join(self, value: Any, samples: Tensor) -> Any:
         """The inverse of `split`, over all workers."""
         if self.count == 1 or self.first(value).shape.rank == 0:
             return self.first(value)
@@ -121,11 +127,10 @@ class Replicas:
 
     @contextlib.contextmanager
     def reporting_lost_workers(self) -> Iterator[None]:
-        lost = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.CancelledError)
         try:
             yield
-        except tf.errors.OpError as error:
-            if self.workers.count == 1 or not (isinstance(error, lost) or "ollective" in error.message):
+        except _LOST_CONTACT as error:
+            if self.workers.count == 1:
                 raise
             raise TrainingError(
                 "Lost contact with another worker. Restart all workers: the run continues from its last state."
@@ -145,5 +150,5 @@ class Replicas:
         return messages[:: len(self.ids)]
 
     @tf.autograph.experimental.do_not_convert
-    def _gather(self, words: Any) -> Any:
+    def _gather(self, words: Tensor) -> Any:
         return self.strategy.gather(self.run(tf.identity, words), axis=0)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Tensor
 from tftrain.data import batches
 from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk, capacity
 from tftrain.engine import graphs, guard, metrics, plan
@@ -43,8 +44,9 @@ class _Compiled(NamedTuple):
 class Runner:
     """The compiled form of `train_step` or of `val_step`."""
 
-    def __init__(self, learner: Learner, training: bool, jit: Any, seed: int | None) -> None:
-        self._learner, self._training, self.jit, self.seed = learner, training, jit, seed
+    def __init__(self, learner: Learner, training: bool, jit: bool | str) -> None:
+        self._learner, self._training, self.jit = learner, training, jit
+        self.seed: int | None = None
         replicas = learner.replicas
         if replicas.strategy and jit in (True, "eager"):
             raise ValueError(f"jit={jit!r} does not work under a strategy. Leave it at 'auto'.")
@@ -236,8 +238,8 @@ class Runner:
         if mode == plan.XLA_STEP:
             step = tf.function(step, autograph=False, jit_compile=True)
 
-        def loop(leaves: list[Any], bounds: Any, counters: Any, table: Any) -> tuple[Any, dict[str, Any]]:
-            def body(index: Any, bad_in_a_row: Any, records: Any) -> tuple[Any, Any, Any]:
+        def loop(leaves: list[Any], bounds: Tensor, counters: Tensor, table: Tensor) -> tuple[Any, dict[str, Any]]:
+            def body(index: Tensor, bad_in_a_row: Tensor, records: Tensor) -> tuple[Any, Any, Any]:
                 batch = [tf.gather(leaf, index) if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
                 ends_group, _, patience, *rates = tf.unstack(tf.gather(table, index))
                 trained = first_step + tf.cast(index, tf.int64) if self._training else first_step

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from tftrain import compat
+from tftrain.compat.types import Variable
 
 
 class Stash(contextlib.AbstractContextManager["Stash"]):
     """Puts variables back as they were when they were added."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self._kept: dict[int, tuple[Any, Any]] = {}
         self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.add(variables)
 
-    def add(self, variables: Iterable[Any]) -> None:
+    def add(self, variables: Iterable[Variable]) -> None:
         for replica_copy in (c for variable in variables for c in compat.copies(variable)):
             if id(replica_copy) not in self._kept:
                 self._kept[id(replica_copy)] = replica_copy, replica_copy.read_value()
@@ -31,11 +33,11 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
             if not compat.is_stock(type(metric)) and id(metric) not in self._attributes:
                 self._attributes[id(metric)] = metric, _copied(compat.users_attributes(metric))
 
-    def changed(self, variable: Any) -> bool:
+    def changed(self, variable: Variable) -> bool:
         replica_copy = compat.copies(variable)[0]
         return not np.array_equal(replica_copy, self._kept[id(replica_copy)][1])
 
-    def discard(self, variables: Iterable[Any]) -> None:
+    def discard(self, variables: Iterable[Variable]) -> None:
         for replica_copy in (c for variable in variables for c in compat.copies(variable)):
             del self._kept[id(replica_copy)]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Optimizer, Tensor, Tensors, Variable
 from tftrain.engine import outputs
 from tftrain.engine.learner import Learner
 from tftrain.engine.loss import Term, add
@@ -45,7 +46,7 @@ class StepContext:
     computed: list[tuple[Any, list[Term], list[Term]]] = field(default_factory=list)
     parts: dict[str, Term] = field(default_factory=dict)
 
-    def terms_of(self, loss: Any) -> list[Term]:
+    def terms_of(self, loss: Tensor) -> list[Term]:
         """A loss as terms that add up to it. One that the user has computed counts as the one term in it does."""
         for total, terms, penalties in self.computed:
             if loss is total:
@@ -79,7 +80,7 @@ class Steps:
     _learner: Learner
 
     @_as_written
-    def train_step(self, x: Any, y: Any, sample_weight: Any) -> Mapping[str, Any]:
+    def train_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
         """One batch of training. Returns scalars by name, which are averaged over samples and logged."""
         with tf.GradientTape(persistent=self._learner.accumulates) as tape:
             prediction, logs = self._predict(x, y, sample_weight, training=True)
@@ -89,17 +90,18 @@ class Steps:
         return logs
 
     @_as_written
-    def val_step(self, x: Any, y: Any, sample_weight: Any) -> Mapping[str, Any]:
+    def val_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
         """One batch of validation. Returns scalars by name, as `train_step` does."""
         return self._predict(x, y, sample_weight, training=False)[1]
 
     @_as_written
-    def compute_loss(self, x: Any, y: Any, prediction: Any, sample_weight: Any) -> Any:
+    def compute_loss(self, x: Tensors, y: Tensors, prediction: Tensors, sample_weight: Tensors) -> Any:
         """The mean loss of a batch, with `model.losses`. An override may return a dict with a "loss"."""
         context, learner = current.context or StepContext(Shard(), training=False), self._learner
         if compat.overrides(self.model, "compute_loss"):
             return tf.reduce_mean(compat.model_loss(self.model, x, y, prediction, sample_weight, context.training))
-        terms, penalties = [], []
+        terms: list[Term] = []
+        penalties = []
         if learner.loss is not None:
             terms, parts = learner.loss(y, prediction, sample_weight, context.shard)
             context.parts.update(parts)
@@ -116,7 +118,9 @@ class Steps:
         return total
 
     @_as_written
-    def minimize(self, tape: Any, loss: Any, variables: Sequence[Any] | None = None, optimizer: Any = None) -> None:
+    def minimize(
+        self, tape: Any, loss: Tensor, variables: Sequence[Variable] | None = None, optimizer: Optimizer | None = None
+    ) -> None:
         """Hand over the gradients of a batch's mean loss. They are applied when the step has returned."""
         context, updater = _context(), self._learner.updater_of(optimizer)
         variables = list(self.model.trainable_weights if variables is None else variables)
@@ -132,21 +136,23 @@ class Steps:
             context.updates += [Update(updater, gradients, variables, term.count, slot) for term in terms[:1]]
 
     @_as_written
-    def apply_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any = None) -> None:
+    def apply_gradients(
+        self, gradients: Sequence[Any], variables: Sequence[Variable], optimizer: Optimizer | None = None
+    ) -> None:
         """Hand over gradients of a batch's mean loss that you computed yourself, with no loss scale."""
         context = _context()
         weighed = [None if gradient is None else context.shard.weigh(gradient) for gradient in gradients]
         context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables)))
 
     @_as_written
-    def update_metrics(self, y: Any, prediction: Any, sample_weight: Any = None) -> None:
+    def update_metrics(self, y: Tensors, prediction: Tensors, sample_weight: Tensors = None) -> None:
         """Feed a batch to `metrics` and `weighted_metrics`."""
         context, named = _context(), Outputs(self.model, prediction)
         context.prediction = prediction
         masks = [compat.mask_of(named[path]) for path in named.paths]
         context.for_metrics.append((y, outputs.full_precision(prediction), sample_weight, masks))
 
-    def _predict(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _predict(self, x: Tensors, y: Tensors, sample_weight: Tensors, training: bool) -> tuple[Any, dict[str, Any]]:
         context = _context()
         prediction = compat.autograph(self.model.__call__)(x, training=training)
         if not context.shard.split:
@@ -162,7 +168,7 @@ class Steps:
             logs = {**{name: value for name, value in returned.items() if name not in trackers}, **logs}
         return prediction, logs
 
-    def _explain_missing_gradients(self, x: Any, y: Any, prediction: Any, sample_weight: Any) -> None:
+    def _explain_missing_gradients(self, x: Tensors, y: Tensors, prediction: Tensors, sample_weight: Tensors) -> None:
         context = _context()
         by_slot = [update.gradients for update in context.updates if update.variables is context.updates[-1].variables]
         missing = [all(gradient is None for gradient in of_weight) for of_weight in zip(*by_slot, strict=True)]
@@ -195,7 +201,7 @@ class Steps:
             )
 
 
-def _slots(context: StepContext, loss: Any) -> list[list[Term]]:
+def _slots(context: StepContext, loss: Tensor) -> list[list[Term]]:
     """The terms whose gradients are accumulated together: first all that count samples, then each other one."""
     terms = next((terms for total, terms, _ in context.computed if loss is total), [])
     if len(terms) < 2:
@@ -204,7 +210,7 @@ def _slots(context: StepContext, loss: Any) -> list[list[Term]]:
     return [by_samples, *([term] for term in terms if not term.per_sample)]
 
 
-def _gradients(tape: Any, losses: list[Any], variables: list[Any], updater: Updater) -> list[Any]:
+def _gradients(tape: Any, losses: list[Any], variables: list[Variable], updater: Updater) -> list[Any]:
     """Scaling the seed of the backward pass equals scaling the loss, and needs no tape around it."""
     scale, seeds = updater.loss_scale.value(), []
     for loss in losses:

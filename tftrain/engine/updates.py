@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Gradient, Optimizer, Variable
 from tftrain.engine.accumulation import Accumulator
 from tftrain.engine.loss_scale import LossScale, is_state, own_scale
 from tftrain.engine.rate import Rate
@@ -17,7 +18,7 @@ from tftrain.engine.replicas import Replicas
 from tftrain.support.arguments import describe
 
 
-def resolve_optimizer(optimizer: Any, replicas: Replicas) -> Any:
+def resolve_optimizer(optimizer: Optimizer, replicas: Replicas) -> Any:
     if isinstance(optimizer, str):
         try:
             with replicas.scope():
@@ -39,7 +40,7 @@ class Updater:
     correction of step 1, and frozen layers cost no optimizer memory.
     """
 
-    def __init__(self, optimizer: Any, replicas: Replicas, half_precision: bool) -> None:
+    def __init__(self, optimizer: Optimizer, replicas: Replicas, half_precision: bool) -> None:
         self.given = self.stands_for = optimizer  # They differ in a diagnostic, which trains a copy.
         self.optimizer = compat.inner_optimizer(optimizer)
         self._replicas = replicas
@@ -53,7 +54,7 @@ class Updater:
         self.trained: list[Any] = []  # The variables that get gradients now.
         self.rate.follow(compat.members(self.optimizer))
 
-    def build(self, variables: Sequence[Any], universe: Sequence[Any], slots: int = 0) -> None:
+    def build(self, variables: Sequence[Variable], universe: Sequence[Variable], slots: int = 0) -> None:
         """Make optimizer state, and `slots` sums of gradients, for those of `variables` that have none."""
         with self._replicas.scope():
             if not self.groups and compat.optimizer_is_built(self.optimizer):
@@ -93,7 +94,7 @@ class Updater:
             if compat.read(compat.step_counter(member)) > 0
         ]
 
-    def apply(self, gradients: Any, variables: Sequence[Any], dense: bool) -> None:
+    def apply(self, gradients: Any, variables: Sequence[Variable], dense: bool) -> None:
         originals, active = compat.members(self.optimizer), self._by_member(variables)
         for twin, _ in self.groups[1:]:
             for original, member in zip(originals, compat.members(twin), strict=False):
@@ -117,7 +118,7 @@ class Updater:
         self.apply_means()
         self.accumulator.clear()
 
-    def _by_member(self, variables: Sequence[Any]) -> list[tuple[Any, list[Any]]]:
+    def _by_member(self, variables: Sequence[Variable]) -> list[tuple[Any, list[Any]]]:
         """Each optimizer that updates some of `variables`, with those."""
         owners = {id(variable): optimizer for optimizer, group in self.groups for variable in group}
         found: dict[int, tuple[Any, list[Any]]] = {}
@@ -126,7 +127,7 @@ class Updater:
             found.setdefault(id(member), (member, []))[1].append(variable)
         return list(found.values())
 
-    def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Any], dense: bool) -> None:
+    def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
         by_variable = {id(v): _merge_rows(g, dense) for g, v in zip(gradients, variables, strict=True)}
         for original in compat.members(self.optimizer) if len(self.groups) > 1 else ():
             if limit := getattr(original, "global_clipnorm", None):  # Each twin would see only its own gradients.
@@ -137,7 +138,7 @@ class Updater:
         for member, own_variables in self._by_member(variables):
             compat.apply_reduced(member, [(_as_expected(member, by_variable[id(v)], v), v) for v in own_variables])
 
-    def _original_for(self, variable: Any) -> Any:
+    def _original_for(self, variable: Variable) -> Any:
         owner = next(optimizer for optimizer, group in self.groups if any(variable is v for v in group))
         place = compat.members(owner).index(compat.member_for(owner, variable))
         return compat.members(self.optimizer)[place]
@@ -154,7 +155,7 @@ class Updater:
             raise ValueError("The optimizer has been used outside the model's strategy. Pass a new one.")
 
 
-def current_rate(optimizer: Any) -> Any:
+def current_rate(optimizer: Optimizer) -> Any:
     """The rate of an optimizer's next update, as a tensor."""
     source = compat.rate_source(optimizer)
     if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
@@ -162,7 +163,7 @@ def current_rate(optimizer: Any) -> Any:
     return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
 
 
-def _as_expected(optimizer: Any, gradient: Any, variable: Any) -> Any:
+def _as_expected(optimizer: Optimizer, gradient: Gradient, variable: Variable) -> Any:
     """With the scale that the optimizer is about to divide by, and dense where it handles no other kind."""
     scale = own_scale(optimizer)
     dense_only = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
@@ -171,7 +172,7 @@ def _as_expected(optimizer: Any, gradient: Any, variable: Any) -> Any:
     return gradient if scale is None or is_state(variable) else gradient * tf.cast(scale, gradient.dtype)
 
 
-def _merge_rows(gradient: Any, dense: bool) -> Any:
+def _merge_rows(gradient: Gradient, dense: bool) -> Any:
     """Add up the repeated rows of a sparse gradient: Adam and its kin would square them one by one."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient

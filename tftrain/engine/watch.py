@@ -119,7 +119,7 @@ class _Walk:
         elif isinstance(value, (numbers.Number, np.generic)):
             mark(value)
         elif isinstance(value, np.ndarray) and value.dtype != object and not isinstance(value, np.memmap):
-            mark((value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).view(np.uint8))))
+            mark((value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)))
         elif isinstance(
             value, (types.FunctionType, types.MethodType, functools.partial, property, staticmethod, classmethod)
         ):
@@ -165,7 +165,7 @@ class _Walk:
     def _read_named(self, holder: Any, done: set[str]) -> None:
         held = getattr(holder, "__dict__", None) or {}
         if not isinstance(holder, type) and hasattr(type(holder), "__slots__"):
-            held = {**held, **{name: getattr(holder, name, None) for name in type(holder).__slots__}}  # type: ignore[attr-defined]
+            held = {**held, **{name: getattr(holder, name, None) for name in type(holder).__slots__}}
         # `getattr(self, name)` could read any value.
         reads_any = "getattr" in self._names and not isinstance(holder, (type, types.ModuleType))
         wanted = [n for n in held if n not in done and (n in self._names or (reads_any and not str(n).startswith("_")))]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import numpy as np
 
+from tftrain.data.batches import Batch, named_leaves
 from tftrain.engine import guard
 from tftrain.errors import NonFiniteError
+from tftrain.loop.open_run import OpenRun
 
 MAX_SKIPPED_IN_A_ROW = 20
 
@@ -29,15 +29,10 @@ def read_statuses(records: np.ndarray, bad_in_a_row: int, limit: int) -> tuple[i
     return len(records), bad_in_a_row
 
 
-def error(
-    batch: dict[str, np.ndarray],
-    culprit: str,
-    on_nan: str,
-    epoch: int,
-    position: int,
-    step: int,
-    path: Path | None,
-) -> NonFiniteError:
+def error(run: OpenRun, fatal: Batch, culprit: str) -> NonFiniteError:
+    """Saves the batch, too."""
+    batch, on_nan, epoch, step = named_leaves(fatal), run.options.on_nan, run.progress.epoch + 1, run.progress.step + 1
+    path = run.saver.save_batch(batch, step)
     remedy = "lower the learning rate, clip the gradients, or guard logs, roots and divisions in the loss"
     for name, values in batch.items():
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -49,10 +44,9 @@ def error(
     streak = f"{MAX_SKIPPED_IN_A_ROW} batches in a row were not finite. " if on_nan == "skip" else ""
     saved = f" The state is saved, and the batch is in {path}." if path else ""
     skip = "" if on_nan == "skip" else ", or pass on_nan='skip' to leave such batches out"
-    return NonFiniteError(
-        f"{streak}Epoch {epoch}, batch {position} (step {step}): the first non-finite value is in {culprit}. "
-        f"That batch changed nothing.{saved} To go on, {remedy}{skip}; then run again.",
-        epoch,
-        step,
-        path,
+    message = (
+        f"{streak}Epoch {epoch}, batch {run.progress.position + 1} (step {step}): the first non-finite value is in "
+        f"{culprit}. That batch changed nothing.{saved} To go on, {remedy}{skip}; then run again."
     )
+    run.reporter.log(message)
+    return NonFiniteError(message, epoch, step, path)

@@ -184,7 +184,7 @@ def _rate_second(logs: Mapping[str, float]) -> dict[str, float]:
     return {**{name: logs[name] for name in ("loss", "learning_rate") if name in logs}, **logs}
 
 
-def choose_display(verbose: Any) -> Display:
+def choose_display(verbose: int | str) -> Display:
     if verbose == 0:
         return Display()
     if verbose != 2 and notebook_shell() is not None:

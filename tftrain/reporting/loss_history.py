@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,12 +12,13 @@ from tftrain.compat import keras
 from tftrain.errors import CheckpointError, warn
 from tftrain.storage import atomic
 from tftrain.support import arguments, plots
+from tftrain.support.types import StrPath
 
 
 class LossHistory(keras.callbacks.Callback):
     """Keeps `losses` and `val_loss`, and writes them under `log_dir/loss_<time>/`, which is `save_path`."""
 
-    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+    def __init__(self, log_dir: StrPath) -> None:
         super().__init__()
         self.log_dir = arguments.path("log_dir", log_dir)
         try:

@@ -6,11 +6,11 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tftrain.compat.types import Graph
 from tftrain.history import History
 from tftrain.reporting.display import choose_display, format_logs, one_line
 from tftrain.reporting.tensorboard import EventFiles
@@ -20,11 +20,14 @@ LOGGER = logging.getLogger("tftrain")
 
 
 class Reporter:
-    def __init__(self, verbose: Any, log_every: int) -> None:
-        self._verbose, self.display = verbose, choose_display(verbose)
+    def __init__(self) -> None:
+        self._verbose: int | str = 0
+        self.display = choose_display(0)
         self.timings = Timings()
         self.events: EventFiles | None = None
-        self._log_every = log_every
+        self._log_every = 1
+        self._plan: str | None = None
+        self.latest: Mapping[str, np.ndarray] = {}  # The values of the latest steps.
         self._file: logging.FileHandler | None = None
         self._title = ""
         self._epoch_began, self._epoch_timings = time.perf_counter(), self.timings.report()
@@ -34,7 +37,7 @@ class Reporter:
         self._epochs_seen = 0
         self._profiling = False
 
-    def configure(self, verbose: Any, log_every: int) -> None:
+    def configure(self, verbose: int | str, log_every: int) -> None:
         if verbose != self._verbose:
             self._verbose, self.display = verbose, choose_display(verbose)
         self._log_every = log_every
@@ -60,14 +63,25 @@ class Reporter:
         title = {"train": self._title, "val": f"{self._title} val"}.get(role, "Evaluating")
         self.display.start(title, position, length)
 
+    def traced(self, plan: str | None, graph: Graph | None) -> None:
+        if plan != self._plan:
+            self._plan = plan
+            self.log(f"The steps run as {plan}.")
+        if self.events is not None and graph is not None:
+            self.events.graph(graph)
+
     def steps_to_next_line(self, step: int) -> int | None:
         wanted = self._file is not None or LOGGER.isEnabledFor(logging.INFO)
         return self._log_every - step % self._log_every if wanted else None
 
-    def steps_ran(self, step: int, values: Mapping[str, np.ndarray], logs: Mapping[str, float]) -> None:
+    def steps_ran(
+        self, step: int, position: int, samples: int, values: Mapping[str, np.ndarray], logs: Mapping[str, float]
+    ) -> None:
         """`values` has those of each step up to `step`, and `logs` the epoch's means so far."""
         names, rows = list(values), np.stack(list(values.values()), axis=1)
-        self._steps += len(rows)
+        self._steps, self.latest = self._steps + len(rows), values
+        self.timings.samples += samples
+        self.display.update(position, logs)
         if self.events is not None:
             for number, row in enumerate(rows.tolist(), start=step - len(rows) + 1):
                 self.events.scalars("train", number, dict(zip(names, row, strict=True)), "step_")
@@ -95,6 +109,14 @@ class Reporter:
                 self.events.scalars("validation", epoch, validation, "epoch_")
         if advice := self.timings.advice(timings):
             self.say(advice)
+
+    def write_events(self, folder: Path | None, sizes: Mapping[str, int] | None) -> None:
+        """To `folder`, or nowhere. With `sizes`, what was logged beyond them is cut off first."""
+        if self.events is not None and (folder is None or sizes is not None):
+            self.events.close()
+            self.events = None
+        if folder is not None and self.events is None:
+            self.events = EventFiles(folder, sizes)
 
     def profile(self, folder: Path, wanted: bool) -> None:
         """Start or stop TensorBoard's profiler."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tftrain.compat.types import Graph
+
 Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 
 
@@ -41,7 +43,7 @@ class EventFiles:
         image = Summary.Image(width=size[0], height=size[1], colorspace=4, encoded_image_string=png)
         self._write(run, step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
-    def graph(self, graph: Any) -> None:
+    def graph(self, graph: Graph) -> None:
         self._write("train", graph_def=graph.as_graph_def().SerializeToString())
 
     def get_state(self) -> dict[str, int]:

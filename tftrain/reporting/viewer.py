@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from tftrain.reporting.display import Output, notebook_shell
 from tftrain.reporting.tensorboard import EventFiles
 from tftrain.storage import atomic
 from tftrain.support import arguments, plots
+from tftrain.support.types import StrPath
 
 MAX_SAMPLES = 32
 
@@ -37,7 +37,7 @@ class BatchViewer(keras.callbacks.Callback):
         samples: int = 8,
         every: int = 1,
         class_names: Sequence[str] | None = None,
-        folder: str | os.PathLike[str] | None = None,
+        folder: StrPath | None = None,
     ) -> None:
         super().__init__()
         if not plots.available():
@@ -63,8 +63,7 @@ class BatchViewer(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         if (epoch + 1) % self._every:
             return
-        with Stash() as stash:  # Some layers draw random numbers in inference too.
-            stash.add(compat.random_states(self.model))
+        with Stash(compat.random_states(self.model)):  # Some layers draw random numbers in inference too.
             prediction = np.asarray(tf.nest.flatten(self.model(self._x, training=False))[0], np.float32)
         self.figure = self._masks(prediction) if prediction.ndim > 2 else self._classes(prediction)
         self.figure.suptitle(f"epoch {epoch + 1}")
@@ -75,9 +74,6 @@ class BatchViewer(keras.callbacks.Callback):
             self._events.image("validation", epoch + 1, "samples", picture, self.figure.canvas.get_width_height())
         if notebook_shell() is not None:
             self._output.show_picture(picture, "samples")
-
-    def _attach(self, run_dir: Path | None, events: EventFiles | None) -> None:
-        self._folder, self._events = self._chosen_folder or (run_dir and run_dir / "samples"), events
 
     def _classes(self, prediction: np.ndarray) -> Any:
         prediction = prediction.reshape(len(prediction), -1)
@@ -114,6 +110,11 @@ class BatchViewer(keras.callbacks.Callback):
     def _name(self, class_id: int) -> str:
         names = self._class_names
         return plots.plain(names[class_id] if names is not None and 0 <= class_id < len(names) else str(class_id))
+
+
+def attach(viewer: BatchViewer, run_dir: Path | None, events: EventFiles | None) -> None:
+    """Tell it where its run writes."""
+    viewer._folder, viewer._events = viewer._chosen_folder or (run_dir and run_dir / "samples"), events  # noqa: SLF001
 
 
 def _class_ids(scores: np.ndarray) -> np.ndarray:

@@ -7,16 +7,21 @@ import contextlib
 import copy
 import csv
 import io
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Callback, Model
 from tftrain.storage import atomic
 from tftrain.support import trees
 from tftrain.support.arguments import describe
 from tftrain.support.signals import SecondInterrupt
+from tftrain.support.types import Logs, State
 
 stock = keras.callbacks
 _PATIENT = (stock.EarlyStopping, stock.ReduceLROnPlateau)
@@ -37,34 +42,60 @@ def checked(callbacks: Any) -> list[Any]:
             )
         if _is_a(callback, "BackupAndRestore"):
             raise ValueError(
-                "BackupAndRestore works only in Model.fit. Leave it out: run_dir= (save_dir= and resume() in "
-                "the classic loop) saves and resumes the whole run."
+                "BackupAndRestore works only in Model.fit. Leave it out: run_dir= (save_dir= and resume() with "
+                "tftrain.fit_one_epoch) saves and resumes the whole run."
             )
         if _is_a(callback, "SwapEMAWeights"):
             raise ValueError("Leave SwapEMAWeights out: with use_ema=True, validation already uses the averages.")
     return callbacks
 
 
-def _is_a(callback: Any, *names: str) -> bool:
+def with_added_numbers(logs: Logs, shared: Mapping[str, Any]) -> Logs:
+    """`logs` with the numbers that callbacks have put into their copy of it. Keras 2 adds the rate as "lr"."""
+
+    def is_number(value: object) -> bool:
+        is_scalar = hasattr(value, "__array__") and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf"
+        return is_scalar or isinstance(value, numbers.Real)
+
+    return logs | {str(name): float(v) for name, v in shared.items() if name not in (*logs, "lr") and is_number(v)}
+
+
+def _is_a(callback: Callback, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(callback).__mro__)
 
 
-def writes_files(callback: Any) -> bool:
+def writes_files(callback: Callback) -> bool:
     """Whether only the chief of several workers should run it. Keras 2's checkpoint sees to that itself."""
     names = ["CSVLogger", "TensorBoard", "ProgbarLogger", "LossHistory", "BatchViewer"]
     return _is_a(callback, *names, *["ModelCheckpoint"] * compat.KERAS_3)
 
 
-class Hooks:
+class Callbacks:
     """A hook that raises does not keep the other callbacks from their turn: the loop calls `raise_failure`
     at its next consistent point, so that the state it saves can be resumed exactly."""
 
-    def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
-        self._model, self.callbacks = model, list(callbacks)
-        self.begun: list[Any] = []
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.all: list[Callback] = []
         self._failure: BaseException | None = None
         self._deferred_weights: list[Any] = []
+        self.reset()
+
+    def reset(self, states: State | None = None) -> None:
+        """The next `begin` fires `on_train_begin` for all, and then gives them `states`."""
+        self._begun: list[Callback] = []
+        self._waiting_states = states
+
+    def replace(self, callbacks: Sequence[Callback], keep_states: bool) -> None:
+        """With `keep_states`, a new callback goes on from the state of the one whose place it takes."""
+        if keep_states and list(map(id, callbacks)) != list(map(id, self.all)):
+            self._waiting_states = self.get_states()
+        self.all = list(callbacks)
         self._listeners = {hook: self._find(hook) for hook in _HOOKS}
+
+    def forget_patience(self) -> None:
+        patient = [key for key, callback in self._keyed().items() if isinstance(callback, _PATIENT)]
+        self._waiting_states = {key: state for key, state in self.get_states().items() if key not in patient}
 
     def listens(self, *hooks: str) -> bool:
         return any(self._listeners[hook] for hook in hooks)
@@ -92,27 +123,31 @@ class Hooks:
             failure, self._failure = self._failure, None
             raise failure
 
-    def begin(self, params: dict[str, Any], states: Mapping[str, Any], epoch: int, new_phase: bool) -> None:
+    def begin(self, params: dict[str, Any], epoch: int, keep_states: bool) -> None:
         """Fire `on_train_begin` where that is still due. It resets Keras's callbacks, so states come after."""
+        waiting = self._waiting_states is not None or (keep_states and not self._begun)
+        states, self._waiting_states = self.get_states() if waiting else {}, None
         for key, callback in self._keyed().items():
             getattr(callback, "set_params", lambda _: None)(params)
-            if any(callback is other for other in self.begun):
+            if any(callback is other for other in self._begun):
                 continue
             getattr(callback, "set_model", lambda _: None)(self._model)
             with _appending(callback, epoch if key in states else None):
                 getattr(callback, "on_train_begin", lambda _: None)({})
-            self.begun.append(callback)
-            if key in states and not (new_phase and isinstance(callback, _PATIENT)):
+            self._begun.append(callback)
+            if key in states:
                 _set_state(callback, states[key])
             _get_state(callback)  # A state that cannot be stored should fail now, not after an epoch.
 
-    def end(self, logs: dict[str, float]) -> None:
-        self.begun = []
+    def end(self) -> None:
+        """To come just before `on_train_end`."""
+        self._begun = []
         if self._deferred_weights:
             self._model.set_weights(self._deferred_weights.pop())
-        self.emit("on_train_end", logs)
 
-    def get_states(self) -> dict[str, Any]:
+    def get_states(self) -> State:
+        if self._waiting_states is not None:
+            return self._waiting_states
         return {key: _get_state(callback) for key, callback in self._keyed().items()}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
@@ -120,16 +155,16 @@ class Hooks:
             if key in states:
                 _set_state(callback, states[key])
 
-    def monitors(self) -> list[tuple[Any, str]]:
-        return [
-            (callback, callback.monitor)
-            for callback in self.callbacks
-            if isinstance(callback, _PATIENT)
-            or (isinstance(callback, stock.ModelCheckpoint) and callback.save_best_only)
-        ]
+    def monitoring(self) -> list[Callback]:
+        checkpoints = (c for c in self.all if isinstance(c, stock.ModelCheckpoint) and c.save_best_only)
+        return [*(callback for callback in self.all if isinstance(callback, _PATIENT)), *checkpoints]
+
+    def rate_setters(self) -> list[str]:
+        kinds = stock.ReduceLROnPlateau, stock.LearningRateScheduler
+        return [type(callback).__name__ for callback in self.all if isinstance(callback, kinds)]
 
     def restores_best(self) -> bool:
-        return any(getattr(callback, "restore_best_weights", False) for callback in self.callbacks)
+        return any(getattr(callback, "restore_best_weights", False) for callback in self.all)
 
     def may_add_logs(self) -> bool:
         """Whether a callback of the user's could add values to an epoch's logs."""
@@ -143,7 +178,7 @@ class Hooks:
         alias = hook.replace("on_train_batch", "on_batch")
         return [
             (callback, getattr(callback, hook, None) or getattr(callback, alias))
-            for callback in self.callbacks
+            for callback in self.all
             if compat.overrides_hook(callback, hook) or compat.overrides_hook(callback, alias)
         ]
 
@@ -151,23 +186,23 @@ class Hooks:
         """By class and monitor, so that adding or reordering other callbacks confuses no state."""
         seen: collections.Counter[str] = collections.Counter()
         keyed = {}
-        for callback in self.callbacks:
+        for callback in self.all:
             name = f"{type(callback).__name__}({getattr(callback, 'monitor', '')})"
             keyed[f"{name}{seen[name]}"] = callback
             seen[name] += 1
         return keyed
 
 
-def _fields(callback: Any) -> list[str]:
+def _fields(callback: Callback) -> list[str]:
     known = [name for kind, names in compat.CALLBACK_FIELDS.items() if isinstance(callback, kind) for name in names]
     return [name for name in known if hasattr(callback, name)]
 
 
-def _joins(callback: Any) -> bool:
+def _joins(callback: Callback) -> bool:
     return hasattr(callback, "get_state") and hasattr(callback, "set_state")
 
 
-def _get_state(callback: Any) -> dict[str, Any]:
+def _get_state(callback: Callback) -> dict[str, Any]:
     own = copy.deepcopy(callback.get_state()) if _joins(callback) else None
     try:
         trees.pack(own, [])
@@ -176,7 +211,7 @@ def _get_state(callback: Any) -> dict[str, Any]:
     return {"fields": {name: getattr(callback, name) for name in _fields(callback)}, "own": own}
 
 
-def _set_state(callback: Any, state: Mapping[str, Any]) -> None:
+def _set_state(callback: Callback, state: Mapping[str, Any]) -> None:
     for name in _fields(callback):
         if name in state["fields"] and (state["fields"][name] is not None or name != "best"):
             setattr(callback, name, state["fields"][name])
@@ -185,7 +220,7 @@ def _set_state(callback: Any, state: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _appending(callback: Any, epoch: int | None) -> Any:
+def _appending(callback: Callback, epoch: int | None) -> Any:
     """A `CSVLogger` of a run that goes on keeps its rows before `epoch`, and loses those it will write again."""
     if epoch is None or not isinstance(callback, stock.CSVLogger) or not Path(callback.filename).is_file():
         yield

@@ -1,55 +1,12 @@
-"""Where a run stands. It is plain data, and is saved as it is."""
+"""Where a run stands. Only its own methods change it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-Column = tuple[str, int]  # A logged name, and which of the terms that add up to it.
-
-
-@dataclass
-class Means:
-    """Means over a pass, each over what its values count."""
-
-    samples: int = 0
-    sums: dict[Column, float] = field(default_factory=dict)
-    counts: dict[Column, float] | None = field(default_factory=dict)  # None: all are means over the samples.
-    latest: dict[str, float] = field(default_factory=dict)  # Metrics, which keep their own sums.
-
-    def add(self, names: Sequence[str], rows: np.ndarray, batch_samples: int, running: Collection[str]) -> None:
-        """`rows` has a step's values, and then their counts."""
-        columns = [(name, names[:place].count(name)) for place, name in enumerate(names)]
-        values, counts = np.hsplit(rows, 2)
-        with np.errstate(invalid="ignore", over="ignore"):
-            _add_rows(self.sums, columns, values * (batch_samples if self.counts is None else counts))
-        if self.counts is not None:
-            _add_rows(self.counts, columns, counts)
-        self.samples += batch_samples * len(rows)
-        if len(rows):
-            self.latest.update({name: float(rows[-1, names.index(name)]) for name in running})
-
-    def result(self) -> dict[str, float]:
-        means = dict.fromkeys((name for name, _ in self.sums), 0.0 if self.samples else math.nan)
-        for column, total in self.sums.items():
-            count = self.samples if self.counts is None else self.counts[column]
-            means[column[0]] += total / count if count else 0.0
-        return {**means, **self.latest}
-
-
-def _add_rows(totals: dict[Column, float], columns: list[Column], rows: np.ndarray) -> None:
-    """Row by row, so that the result does not depend on how the steps fell into calls."""
-    before = [[totals.get(column, 0.0) for column in columns]]
-    totals.update(zip(columns, np.add.accumulate(np.concatenate([before, rows]))[-1].tolist(), strict=True))
-
-
-def by_name(names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Each step's own values."""
-    return {name: rows[:, [at for at, own in enumerate(names) if own == name]].sum(axis=1) for name in names}
+from tftrain.run.means import Means
 
 
 @dataclass
@@ -59,8 +16,6 @@ class Progress:
     step: int = 0
     stopped: bool = False  # By a callback.
     ended: bool = False  # The phase is over: `on_train_end` has fired.
-    monitor: tuple[str, str] | None = None
-    best: float | None = None
     files: dict[int, list[str]] = field(default_factory=dict)  # Those named by loss, by epoch.
     passes: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # With the size of that data.
     stream: tuple[int, int, int | None] | None = None  # Where the epoch begins in endless data.
@@ -71,16 +26,50 @@ class Progress:
     begun: bool = False
     position: int = 0
     order: tuple[int, bool] = (32, True)  # The batch size, and whether arrays are shuffled.
-    checksum: int | None = None
+    checksum: int | None = None  # Of the latest batch.
     means: Means = field(default_factory=Means)
     rate: float | None = None
-    next_rate: list[float | None] | None = None  # A rate that was changed for a resume, and waits for the epoch's end.
+    next_rate: list[float | None] | None = None  # One that was changed for a resume, and waits for the epoch's end.
     skipped: int = 0
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Progress:
-        return cls(**{**state, "means": Means(**state["means"])})
+    def begin_phase(self) -> None:
+        self.ended = False
 
-    def finish_epoch(self) -> None:
-        self.epoch += 1
-        self.begun, self.position, self.checksum, self.means, self.skipped = False, 0, None, Means(), 0
+    def end_phase(self) -> None:
+        self.ended = True
+
+    def set_stopped(self, stopped: bool) -> None:
+        self.stopped = bool(stopped)
+
+    def begin_epoch(self, batch_size: int, shuffle: bool) -> None:
+        self.begun, self.order = True, (batch_size, shuffle)
+
+    def count_steps(self, steps: int, skipped: int, bad_in_a_row: int, rate: float) -> None:
+        """`rate` is NaN if there is none."""
+        self.step, self.position, self.skipped = self.step + steps, self.position + steps, self.skipped + skipped
+        self.bad_in_a_row, self.rate = bad_in_a_row, self.rate if math.isnan(rate) else float(rate)
+
+    def count_validation(self) -> None:
+        self.validated_step = self.step
+
+    def defer_rate(self, rates: list[float | None]) -> None:
+        self.next_rate = rates
+
+    def move_to_epoch(self, epoch: int) -> None:
+        self.epoch, self.begun, self.position, self.checksum = epoch, False, 0, None
+        self.means, self.skipped, self.next_rate = Means(), 0, None
+
+    def note_passes(self, role: str, passes: int, size: int | None) -> None:
+        self.passes[role] = passes, size
+
+    def note_position(self, position: int, checksum: int | None) -> None:
+        self.position, self.checksum = position, checksum
+
+    def note_stream(self, place: tuple[int, int, int | None] | None) -> None:
+        self.stream = place
+
+    def note_files(self, files: Mapping[int, list[str]]) -> None:
+        self.files.update(files)
+
+    def forget_files(self, epochs: Iterable[int]) -> list[str]:
+        return [name for epoch in list(epochs) for name in self.files.pop(epoch)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -10,7 +9,7 @@ import shutil
 import time
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +32,12 @@ _holders: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDictio
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, before_release: Callable[[], None] = lambda: None) -> None:
         self.path, self.states = path, path / "state"
-        self.background = atomic.Background()
         self._index = self.states / "index.json"
         self._lock: Any = None
-        self._token: str | None = None  # Of our latest write to the index.
+        self._token = uuid.uuid4().hex  # In the index, it tells who wrote last.
+        self._before_release = before_release
 
     def acquire(self) -> None:
         """Become the folder's one writer. Another run of this process gives way; another process does not."""
@@ -62,7 +61,7 @@ class RunFolder:
 
     def release(self) -> None:
         try:
-            self.background.wait()
+            self._before_release()
         finally:
             if self._lock is not None:
                 self._lock.release()
@@ -70,7 +69,7 @@ class RunFolder:
 
     def was_taken_over(self) -> bool:
         """Whether another run has written here since we did."""
-        return self._token is not None and self._read_index().get("token", self._token) != self._token
+        return self._read_index().get("token", self._token) != self._token
 
     def state_names(self) -> list[str]:
         """Oldest first. The index adds those that should be here but are not."""
@@ -84,7 +83,7 @@ class RunFolder:
         """Whether a run began here and was stopped before its first state."""
         return self._read_index().get("states") == []
 
-    def newest_state(self) -> tuple[Path, dict[str, Any]] | None:
+    def newest_state(self) -> state_file.Saved | None:
         """The newest state that is whole. None if no run has saved one here."""
         faults = []
         for name in reversed(self.state_names()):
@@ -95,31 +94,25 @@ class RunFolder:
                 continue
             if faults:
                 warn(f"{'; '.join(faults)}. Falling back to {name}.")
-            return self.states / name, state
+            return state_file.Saved(self.states / name, state)
         if not faults and (self.path / history.HISTORY_FILE).exists() and not self.is_unsaved_start():
             faults.append(f"{self.states} has no state, though there is a history")
         if faults:
             raise CheckpointError(
                 f"No usable state in {self.path}: {'; '.join(faults)}. Nothing was changed. To start over, pass "
-                "resume=False, or leave out resume() in the classic loop; the files there are kept."
+                "resume=False, or leave out tftrain.resume(); the files there are kept."
             )
         return None
 
     def state_path(self, step: int, epoch: int) -> Path:
         return self.states / f"step{step:09d}-epoch{epoch:03d}{state_file.SUFFIX}"
 
-    def record_states(self, keep: int) -> None:
-        """List the newest states in the index, and only then delete the others."""
-        names = [name for name in self.state_names() if (self.states / name).exists()]
-        token = uuid.uuid4().hex
-        atomic.write(self._index, json.dumps({"states": names[-keep:], "token": token}))
-        self._token = token
-        self.delete(f"state/{name}" for name in names[:-keep])
-
-    def delete(self, names: Iterable[str]) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):  # Windows refuses while a reader has the file open.
-                (self.path / name).unlink()
+    def index_of(self, keep: int, new: Path | None = None) -> tuple[Path, str, list[Path]]:
+        """The index's path, a text for it that lists the newest states, and the older states, which may then go."""
+        present = {name for name in self.state_names() if (self.states / name).exists()}
+        names = sorted(present | {new.name} if new else present, key=_age)
+        text = json.dumps({"states": names[-keep:], "token": self._token})
+        return self._index, text, [self.states / name for name in names[:-keep]]
 
     def shelve_newer_states(self, name: str) -> None:
         """After a fallback: the damaged states must not hide those that the run writes next."""

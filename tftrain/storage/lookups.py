@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tftrain import compat
+from tftrain.compat.types import Model
 from tftrain.errors import CheckpointError, warn
 
 
-def restore(model: Any, saved: Sequence[Any] | None, path: Path, whole: bool = True) -> None:
+def restore(model: Model, saved: Sequence[Any] | None, path: Path, whole: bool = True) -> None:
     """Give the model those of a file. One that takes only some of the file's weights keeps its own, and is told."""
     layers = compat.lookup_layers(model)
     if saved is None or not layers:
@@ -38,7 +39,7 @@ def restore(model: Any, saved: Sequence[Any] | None, path: Path, whole: bool = T
         compat.forget_traces(model)
 
 
-def warn_of_unknown(model: Any, path: Path, loaded: Collection[int]) -> None:
+def warn_of_unknown(model: Model, path: Path, loaded: Collection[int]) -> None:
     """For a file that records none, apart from those that Keras 2 lists among the `loaded` weights."""
     layers = [layer for layer in compat.lookup_layers(model) if not any(id(w) in loaded for w in layer.weights)]
     if layers:

@@ -8,13 +8,14 @@ import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tftrain.errors import CheckpointError
-from tftrain.storage import atomic, migration
+from tftrain.storage import migration
 from tftrain.support import trees
+from tftrain.support.types import State
 
 SUFFIX = ".state"
 VERSION = 2
@@ -23,21 +24,26 @@ _PREFIX = struct.Struct("<8sIQ")  # Magic, version, length of the header.
 _CHECKSUM = struct.Struct("<I")
 
 
+class Saved(NamedTuple):
+    path: Path
+    state: State
+
+
 class Damaged(CheckpointError):
     """The file is missing, cut short or altered, so an older state may stand in."""
 
 
-def prepare_write(path: Path, state: dict[str, Any]) -> Callable[[], None]:
-    """Encode all but the arrays now, and return the rest of the work, which another thread may do."""
+def encode(state: State) -> Callable[[Path], None]:
+    """Encode all but the arrays now, and return a function that writes the file, which another thread may call."""
     arrays: list[np.ndarray] = []
     content = trees.pack(state, arrays)
     listed = [[a.dtype.name if a.dtype.kind == "V" else a.dtype.str, a.shape] for a in arrays]
     header = json.dumps({"arrays": listed, "content": content}).encode()
 
-    def write() -> None:
+    def write(path: Path) -> None:
         checksum = 0
         raw = (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)
-        with atomic.replacing(path) as temporary, open(temporary, "wb") as file:
+        with open(path, "wb") as file:
             pieces: list[Any] = [_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *raw]
             for piece in pieces:
                 checksum = zlib.crc32(piece, checksum)
@@ -47,7 +53,7 @@ def prepare_write(path: Path, state: dict[str, Any]) -> Callable[[], None]:
     return write
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> State:
     """The arrays are views of the file's bytes, so no header can make this allocate more than its size."""
     try:
         data = memoryview(path.read_bytes())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,9 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.compat.types import Model, Variable
 from tftrain.errors import CheckpointError, warn
 from tftrain.storage import atomic, hdf5, lookups
 from tftrain.support import arguments
+from tftrain.support.notes import notes
+from tftrain.support.types import StrPath
 
 KERAS_SUFFIX = ".weights.h5"
 
@@ -29,27 +31,27 @@ class Loaded(NamedTuple):
     skipped: list[str]
 
 
-def save_weights(model: Any, path: str | os.PathLike[str]) -> None:
+def save_weights(model: Model, path: StrPath) -> None:
     """Write a weights file atomically: in the Keras 2 layout, or by Keras's own writer for `.weights.h5`."""
     path = arguments.path("path", path)
     if not path.name.endswith((".h5", ".hdf5")):
         raise ValueError(f"path must end in .h5 or {KERAS_SUFFIX}; got {path.name!r}.")
     _require_weights(model)
     warn_of_untracked(model)
-    prepare_write(model, path)()
+    atomic.write(path, encode(model, path))
 
 
-def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = compat.read) -> Callable[[], None]:
-    """Copy the weights now, and return the rest of the work, which another thread may do."""
+def encode(model: Model, path: Path, read: Callable[[Variable], np.ndarray] = compat.read) -> atomic.Content:
+    """A copy of the weights as they are now, which another thread may write to `path`."""
     learned = list(map(compat.get_lookup, compat.lookup_layers(model)))
     text = json.dumps(learned) if learned else None
     if path.name.endswith(KERAS_SUFFIX):
-        with atomic.replacing(path, KERAS_SUFFIX) as temporary, without_optimizer(model):
+        with atomic.draft(path, KERAS_SUFFIX) as temporary, without_optimizer(model):
             model.save_weights(str(temporary))
             if text is not None:
                 with h5py.File(temporary, "a") as file:
                     hdf5.write_lookups(file, text)
-        return lambda: None
+            return temporary.read_bytes()
     groups = []
     for name, in_keras_order, stable in _layers(model):
         places = {id(weight): place for place, weight in enumerate(stable)}
@@ -57,17 +59,10 @@ def prepare_write(model: Any, path: Path, read: Callable[[Any], np.ndarray] = co
         order = [places.get(id(weight), -1) for weight in in_keras_order]
         groups.append(hdf5.Group(name, names, [read(weight) for weight in in_keras_order], order))
     _warn_of_frozen_order(model)
-
-    def write() -> None:
-        with atomic.replacing(path) as temporary:
-            hdf5.write(temporary, groups, text)
-
-    return write
+    return lambda temporary: hdf5.write(temporary, groups, text)
 
 
-def load_weights(
-    model: Any, path: str | os.PathLike[str], by_name: bool = False, skip_mismatch: bool = False
-) -> Loaded:
+def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismatch: bool = False) -> Loaded:
     """Load a `.h5`, `.weights.h5`, `.keras` or `.npz` file. If that fails, the model is unchanged."""
     path = arguments.path("path", path)
     weights = _require_weights(model)
@@ -91,7 +86,7 @@ def load_weights(
     return Loaded([name for name, ok in names if ok], [name for name, ok in names if not ok])
 
 
-def warn_of_untracked(model: Any) -> None:
+def warn_of_untracked(model: Model) -> None:
     if names := compat.untracked_variables(model):
         warn(
             f"Keras does not track these raw tf.Variables, so they are neither trained nor saved: "
@@ -99,7 +94,7 @@ def warn_of_untracked(model: Any) -> None:
         )
 
 
-def _require_weights(model: Any) -> list[Any]:
+def _require_weights(model: Model) -> list[Any]:
     if not isinstance(model, compat.keras.Model):
         raise TypeError(f"model must be a Keras model; got {arguments.describe(model)}.")
     if not (weights := compat.stable_weights(model)):
@@ -107,7 +102,7 @@ def _require_weights(model: Any) -> list[Any]:
     return weights
 
 
-def _layers(model: Any) -> Iterator[tuple[str, list[Any], list[Any]]]:
+def _layers(model: Model) -> Iterator[tuple[str, list[Any], list[Any]]]:
     """For each group of the layout: its name, its weights in Keras's order, and in the stable order."""
     for layer in model.layers:
         yield (
@@ -120,14 +115,14 @@ def _layers(model: Any) -> Iterator[tuple[str, list[Any], list[Any]]]:
         yield hdf5.MODULES, held, held
 
 
-def _warn_of_frozen_order(model: Any) -> None:
-    if "_tftrain_warned_of_order" in vars(model):
+def _warn_of_frozen_order(model: Model) -> None:
+    if notes(model).warned_of_order:
         return
     for layer, (name, in_keras_order, stable) in zip(model.layers, _layers(model), strict=False):
         learned = {id(weight) for part in compat.all_layers(layer) for weight in compat.learned_weights(part)}
         unfrozen = sorted(map(id, stable), key=lambda identity: identity not in learned)
         if len(stable) == len(in_keras_order) and list(map(id, in_keras_order)) != unfrozen:
-            vars(model)["_tftrain_warned_of_order"] = True
+            notes(model).warned_of_order = True
             warn(
                 f"The nested layer {name!r} has frozen parts, so model.load_weights reads this file correctly "
                 "only with the same parts frozen. tftrain.load_weights reads it correctly in any case."
@@ -135,7 +130,7 @@ def _warn_of_frozen_order(model: Any) -> None:
             return
 
 
-def _read(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
     if not path.is_file():
         raise ValueError("there is no such file")
     if path.suffix.lower() == ".npz":
@@ -166,7 +161,7 @@ def _read_lookups(path: Path) -> Any:
         return json.loads(hdf5.read_lookups(file) or "null")
 
 
-def _read_groups(model: Any, groups: list[hdf5.Group], by_name: bool, skip_mismatch: bool) -> list[Any]:
+def _read_groups(model: Model, groups: list[hdf5.Group], by_name: bool, skip_mismatch: bool) -> list[Any]:
     ours = all(group.order is not None for group in groups)
     layers = {name: stable if ours else ordered for name, ordered, stable in _layers(model)}
     layers = {name: weights for name, weights in layers.items() if weights and (ours or name != hdf5.MODULES)}
@@ -195,7 +190,7 @@ def _in_stable_order(group: hdf5.Group) -> list[Any]:
     return [value for place, value in placed if place >= 0]
 
 
-def _fitting(weights: Sequence[Any], values: Sequence[Any], skip_mismatch: bool) -> list[tuple[Any, Any]]:
+def _fitting(weights: Sequence[Variable], values: Sequence[Any], skip_mismatch: bool) -> list[tuple[Any, Any]]:
     pairs = []
     for weight, value in zip(weights, values, strict=True):
         if compat.is_table(weight):
@@ -227,7 +222,7 @@ class _Member:
             return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_npz(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+def _read_npz(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
     with zipfile.ZipFile(path) as archive:
         members = {n.removesuffix(".npy").removesuffix(":0"): _Member(archive, n) for n in archive.namelist()}
         weights = list(model.weights)
@@ -241,7 +236,7 @@ def _read_npz(model: Any, path: Path, by_name: bool, skip_mismatch: bool) -> lis
         return _fitting([weight for weight, _ in found], [member for _, member in found], skip_mismatch)
 
 
-def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+def _read_by_keras(model: Model, path: Path, skip_mismatch: bool) -> list[tuple[Any, Any]]:
     """Keras loads in place and does not say what it loaded, so mark every weight, load, look, and undo."""
     weights = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
     before = [compat.read(weight) for weight in weights]
@@ -260,14 +255,6 @@ def _read_by_keras(model: Any, path: Path, skip_mismatch: bool) -> list[tuple[An
     return [(weight, value) for weight, value in zip(weights, after, strict=True) if not np.isnan(value).all()]
 
 
-@contextlib.contextmanager
-def without_optimizer(model: Any) -> Iterator[None]:
+def without_optimizer(model: Model) -> contextlib.AbstractContextManager[None]:
     """Keras's own format would take the optimizer's state along."""
-    optimizer = vars(model).get("optimizer")
-    if optimizer is not None:
-        vars(model)["optimizer"] = None
-    try:
-        yield
-    finally:
-        if optimizer is not None:
-            vars(model)["optimizer"] = optimizer
+    return compat.patched(model, optimizer=None)

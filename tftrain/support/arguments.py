@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """A short account of a value for an error message."""
     if value is None or isinstance(value, (str, numbers.Number)):
         return reprlib.repr(value)
@@ -21,7 +21,7 @@ def describe(value: Any) -> str:
     return f"an object of type {type(value).__name__}"
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: object, minimum: int = 1) -> int:
     """A whole number, which may be spelled as a NumPy integer or as 10.0."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number; got {describe(value)}.")
@@ -30,11 +30,11 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(float(value))
 
 
-def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+def optional_count(name: str, value: object, minimum: int = 1) -> int | None:
     return None if value is None else count(name, value, minimum)
 
 
-def number(name: str, value: Any, *, positive: bool = False) -> float:
+def number(name: str, value: object, *, positive: bool = False) -> float:
     """A finite number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {describe(value)}.")
@@ -44,13 +44,13 @@ def number(name: str, value: Any, *, positive: bool = False) -> float:
     return float(value)
 
 
-def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def choice(name: str, value: object, choices: Sequence[Any]) -> Any:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {describe(value)}.")
     return choices[choices.index(value)]
 
 
-def path(name: str, value: Any) -> Path:
+def path(name: str, value: object) -> Path:
     """An absolute path, so that a later change of directory moves nothing."""
     if not isinstance(value, (str, os.PathLike)) or value == "":
         raise TypeError(f"{name} must be a path; got {describe(value)}.")
@@ -59,7 +59,7 @@ def path(name: str, value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
-def nearest(name: Any, known: Iterable[str]) -> str:
+def nearest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, and all the others."""
     names = sorted(known)
     close = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)

@@ -1,0 +1,189 @@
+"""A run together with its folder, its data and its listeners, and the one status that says what is safe to do."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import json
+import math
+import time
+from collections.abc import Iterator
+
+from tftrain import compat
+from tftrain.checkpoint import opening
+from tftrain.checkpoint.saver import Saver
+from tftrain.engine.learner import Learner
+from tftrain.engine.stash import Stash
+from tftrain.errors import CheckpointError, NonFiniteError
+from tftrain.loop.consensus import Consensus
+from tftrain.loop.cursor import Cursor
+from tftrain.loop.dispatch import Dispatcher
+from tftrain.reporting.reporter import Reporter
+from tftrain.run.means import Means
+from tftrain.run.options import Options
+from tftrain.run.request import Request
+from tftrain.run.run import Run
+from tftrain.storage import atomic
+from tftrain.storage.folder import CONFIG, LOG, TENSORBOARD
+from tftrain.support.signals import SecondInterrupt
+
+
+class Status(enum.Enum):
+    CLOSED = "The next call finds its run in the folder, or begins one."
+    OPEN = "The run is in memory, between two phases."
+    IN_PHASE = "`on_train_begin` has fired, and `on_train_end` has not."
+    TORN = "The variables are ahead of the counters, so a state that was saved now could not be resumed."
+
+
+class OpenRun(Run):
+    def __init__(self, learner: Learner, options: Options) -> None:
+        self.reporter = Reporter()
+        super().__init__(learner, options)
+        self.status, self.request = Status.CLOSED, Request()
+        self.saver, self.cursor, self.consensus = Saver(self, self.reporter), Cursor(self), Consensus(self)
+        self.dispatcher = Dispatcher(self, self.reporter)
+        self._config: str | None = None
+
+    def configure(self, options: Options) -> None:
+        super().configure(options)
+        self.reporter.configure(options.verbose if self.learner.replicas.is_chief else 0, options.log_every)
+
+    @contextlib.contextmanager
+    def opened(self, request: Request) -> Iterator[None]:
+        """However the block ends, what has been trained is on disk afterwards."""
+        began, self.request = time.monotonic(), request
+        self.follow_model()
+        self.learner.require_optimizer()
+        self.cursor.check(request)
+        self.cursor.build_model(request, "train")
+        self.follow_model()  # It may have just got its layers.
+        with self.consensus.signals.deferred(), self.flushing():
+            self._open(request)
+            self.consensus.limit_time(began + (request.max_time or math.inf))
+            try:
+                yield
+            except BaseException as error:
+                self._save_after(error)
+                raise
+
+    @contextlib.contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Leave nothing unwritten. The folder stays locked only for a phase that goes on."""
+        goes_on = False
+        try:
+            yield
+            goes_on = self.status is Status.IN_PHASE
+        finally:
+            self.reporter.close(phase_ended=not goes_on)
+            self.saver.wait(release=not goes_on)
+
+    @contextlib.contextmanager
+    def changing(self, then: Status = Status.IN_PHASE) -> Iterator[None]:
+        """For work that moves the variables and the counters, one after the other."""
+        self.status = Status.TORN
+        yield
+        self.status = then
+
+    def enter_phase(self) -> None:
+        self.status = Status.IN_PHASE
+        self.progress.begin_phase()
+
+    def has_work(self) -> bool:
+        progress, request = self.progress, self.request
+        if progress.epoch >= (request.epochs or math.inf) or (progress.stopped and not progress.begun):
+            return False
+        return progress.step < (request.max_steps or math.inf) or (progress.begun and not progress.ended)
+
+    def emit(self, hook: str, *args: object, means: Means | None = None) -> None:
+        """Callbacks may read the running `means`, or evaluate the model with the very metrics that hold them."""
+
+        def before_reset() -> None:
+            stash.add_metrics(self.learner.metric_objects())
+            self.learner.reset_metrics()
+
+        if self.callbacks.listens(hook):
+            running = compat.running_metrics(self.model, (means or self.progress.means).result, before_reset)
+            with self.reporter.timings("callbacks"), Stash() as stash, running:
+                self.callbacks.emit(hook, *args)
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.final_weights.averaged(may_be_assigned=bool(self.callbacks.all))
+
+    def save_state(self) -> None:
+        self.cursor.note_position()
+        with self.saver.collecting():
+            self.saver.add_state()
+
+    def lock_again(self) -> None:
+        if folder := self.saver.own_folder:
+            folder.acquire()
+            if folder.was_taken_over():
+                raise CheckpointError(
+                    f"Another run has written to {folder.path} since this one did. To go on from what is there, "
+                    "make a new Trainer, or call resume()."
+                )
+
+    def _open(self, request: Request) -> None:
+        start, folder = request.start, self.saver.own_folder
+        self.settings.note_request(request)
+        goes_back = request.resume is not True or (start.epoch is not None and start.epoch < self.progress.epoch)
+        if self.status is Status.CLOSED or goes_back:
+            event_sizes = self._load(request)
+        else:
+            self.lock_again()
+            event_sizes, differs = None, start.new_optimizer or self.trainable != self.learner.trainable()
+            if start.epoch is not None and self.progress.ended and differs:
+                self.begin_stage()
+        if start.epoch is not None and start.epoch > self.progress.epoch:
+            self._skip_to(start.epoch)
+        self.reporter.write_events(
+            folder.path / TENSORBOARD if folder and self.options.tensorboard else None, event_sizes
+        )
+        text = json.dumps(self.settings.values, indent=2, ensure_ascii=False) + "\n"
+        if folder and text != self._config:
+            self.saver.wait()
+            atomic.write(folder.path / CONFIG, text)
+        self._config = text
+
+    def _load(self, request: Request) -> dict[str, int]:
+        """Returns how much of TensorBoard's files belongs to the run."""
+        start, saver, reporter = request.start, self.saver, self.reporter
+        if saver.folder is not None:
+            opening.lock(saver.folder, self.learner.replicas.workers)
+        if saver.own_folder is not None:
+            reporter.log_to(saver.own_folder.path / LOG)
+        self.status, self._config = Status.CLOSED, None
+        saved, restores = opening.find(saver.folder, request), start.epoch is None or start.saved is not None
+        if saved is None:
+            opening.begin(self, saver, reporter, start)
+        else:
+            if restores:
+                opening.resume(self, reporter, saved, start)
+            else:
+                opening.continue_history(self, reporter, saved)
+            self.progress.set_stopped(self.progress.stopped and not request.chosen_state)
+            opening.tidy(self, saver, reporter, saved.path, chosen=request.chosen_state is not None)
+        self.cursor.reset(resumed=saved is not None and restores)
+        saver.mark_saved()
+        self.status = Status.OPEN
+        return (saved and saved.state["events"]) or {}
+
+    def _skip_to(self, epoch: int) -> None:
+        """As after an early stop of the first of two stages."""
+        if self.progress.ended:
+            self.begin_stage()
+        self.cursor.drop_feed()
+        self.runners["train"].end_group()
+        self.move_to_epoch(epoch)
+
+    def _save_after(self, error: BaseException) -> None:
+        self.cursor.pause()
+        if self.status is Status.TORN:  # The next call goes on from the folder, if there is one.
+            self.status = Status.CLOSED if self.saver.folder else Status.IN_PHASE
+            self.cursor.drop_feed()
+        elif not isinstance(error, (SecondInterrupt, CheckpointError)):
+            if self.saver.has_unsaved_steps() or isinstance(error, NonFiniteError):
+                self.save_state()
+            if self.saver.own_folder and self.progress.step:
+                self.reporter.display.close()
+                self.reporter.say(f"Stopped after step {self.progress.step}. Run again to go on from there.")

@@ -1,0 +1,112 @@
+"""One pass over the training data, in dispatches of steps, with all that has to happen between two of them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tftrain.checkpoint import state
+from tftrain.data.feed import Chunk, Feed
+from tftrain.engine import guard
+from tftrain.engine.forward import Forward
+from tftrain.engine.runner import Dispatch
+from tftrain.errors import warn
+from tftrain.loop import evaluation, nonfinite
+from tftrain.loop.open_run import OpenRun
+from tftrain.run.means import by_name
+from tftrain.storage.folder import TENSORBOARD
+
+
+def train_pass(run: OpenRun, feed: Feed) -> bool:
+    """Returns False if a limit came before the end of the epoch."""
+    request, progress, consensus = run.request, run.progress, run.consensus
+    run.reporter.begin_pass("train", feed.position, feed.length)
+    while True:
+        if evaluation.is_due(run) and feed.position != feed.length:
+            feed.pause()
+            evaluation.validate_within_epoch(run)
+            run.reporter.begin_pass("train", feed.position, feed.length)
+        steps_left = (request.max_steps or math.inf) - progress.step
+        to_validation = request.val_every - progress.step % request.val_every if request.val_every else math.inf
+        # Only one batch more tells whether data of unknown length has ended.
+        feed.read_to(feed.position + min(to_validation, steps_left + (feed.length is None)))
+        chunk = None
+        if not run.model.stop_training:
+            chunk = run.dispatcher.wait_for(
+                feed, lambda: bool(consensus.signals.received) or consensus.is_out_of_time()
+            )
+        run.cursor.check_replay(request)
+        vote = consensus.agree(_steps_to_run(run, chunk, steps_left) if chunk and steps_left > 0 else 0, feed.ended)
+        progress.set_stopped(run.model.stop_training)
+        finished = vote.data_ended or progress.stopped
+        if finished or vote.out_of_time or steps_left <= 0 or chunk is None:
+            feed.pause()
+            return finished
+        if run.saver.state_is_due():
+            run.save_state()
+        _run_steps(run, feed, chunk, vote.steps)
+
+
+def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
+    """Up to the next thing that has to happen between two steps."""
+    step, folder = run.progress.step, run.saver.own_folder
+    limits = [run.dispatcher.prepare("train", chunk, run.progress.position), steps_left]
+    if forward := run.dispatcher.take_new_trace():
+        _after_tracing(run, forward)
+    limits += filter(None, [run.saver.steps_to_next_save(), run.reporter.steps_to_next_line(step)])
+    if run.callbacks.listens("on_train_batch_begin", "on_train_batch_end"):
+        limits.append(1)
+    if run.options.profile:
+        first, last = run.options.profile
+        limits += [edge - step for edge in (first - 1, last) if edge > step]
+        if folder:
+            run.reporter.profile(folder.path / TENSORBOARD, first - 1 <= step < last)
+    return int(min(limits))
+
+
+def _after_tracing(run: OpenRun, forward: Forward) -> None:
+    """What has to wait for the step to be traced, and still comes before it runs."""
+    if untraced := run.take_untraced():
+        if why := forward.unsaveable_state(within_epoch=run.progress.position > 0):
+            warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
+        state.restore_traced(run, untraced)
+    names, validates = forward.names(), run.request.val is not None
+    names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
+    more_may_come = (
+        run.callbacks.may_add_logs() or forward.python_metrics or (validates and not run.learner.steps_log_alike())
+    )
+    if not more_may_come and (missing := run.monitor.missing(run.callbacks.monitoring(), names, "is never logged")):
+        raise ValueError(missing)
+    run.choose_monitor(names)
+    run.reporter.traced(run.runners["train"].plan.describe(), None if run.progress.step else forward.graph)
+
+
+def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
+    progress, runner, rate = run.progress, run.runners["train"], run.learner.rate
+    position, step, patience = progress.position, progress.step, nonfinite.patience(run.options.on_nan)
+    run.emit("on_train_batch_begin", position, {})
+    run.callbacks.raise_failure()
+    rates = rate.for_steps(progress.epoch, range(position, position + steps), feed.length)
+    bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
+    with run.changing():
+        dispatch = Dispatch(steps, progress.epoch, step, position, rates, bad_in_a_row, patience)
+        records, results, forward = run.dispatcher.run("train", chunk, dispatch)
+        done, bad_in_a_row = nonfinite.read_statuses(records, bad_in_a_row, patience)
+        good = records[:done, guard.STATUS] == guard.GOOD
+        progress.means.add(
+            forward.columns, records[:done][good, guard.VALUES :], chunk.form.samples, forward.running, results
+        )
+        progress.count_steps(
+            done, done - int(good.sum()), bad_in_a_row, records[done - 1, guard.RATE] if done else math.nan
+        )
+        rate.steps_ran(progress.epoch, position + min(done, len(records) - 1), feed.length)
+        feed.advance(chunk, done)
+    values = by_name(["learning_rate", *forward.columns], records[:done, guard.RATE :])
+    run.reporter.steps_ran(progress.step, progress.position, done * chunk.form.samples, values, run.logs())
+    for index in np.flatnonzero(~good):
+        run.reporter.log(f"Skipped step {step + index + 1}: {runner.culprit(records[index])} is not finite.")
+    if done < len(records):
+        raise nonfinite.error(run, chunk.batch(chunk.start), runner.culprit(records[done]))
+    run.emit("on_train_batch_end", position, progress.means.result())
+    progress.set_stopped(run.model.stop_training)

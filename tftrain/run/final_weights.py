@@ -1,0 +1,70 @@
+"""The averaged or best weights that a model ends a phase with, beside those that training goes on from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from tftrain import compat
+from tftrain.compat.types import Optimizer, Variable
+from tftrain.engine.learner import Learner
+from tftrain.engine.stash import Stash
+
+Weights = list[np.ndarray]
+
+
+class FinalWeights:
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self.reset()
+
+    def reset(self, trained_and_final: tuple[Weights, Weights] | None = None) -> None:
+        self.trained_and_final = trained_and_final
+
+    def optimizer_replaces(self) -> bool:
+        return bool(self._to_finalize(averages_only=False))
+
+    @contextlib.contextmanager
+    def averaged(self, may_be_assigned: bool) -> Iterator[None]:
+        """Under `use_ema`, hold the averages in the model for a while. What a callback assigns meanwhile stays."""
+        weights = [weight for _, group in self._to_finalize(averages_only=True) for weight in group]
+        watched = weights if may_be_assigned else []
+        with Stash(weights) as trained:
+            self._finalize(averages_only=True)
+            averages = Stash(watched)
+            try:
+                yield
+            finally:
+                trained.discard(filter(averages.changed, watched))
+
+    @contextlib.contextmanager
+    def replacing(self, callbacks_may: bool) -> Iterator[None]:
+        """Let the optimizer, and then the block, have the last word on the weights."""
+        trained = self._read() if callbacks_may or self.optimizer_replaces() else None
+        self._finalize(averages_only=False)
+        yield
+        if trained is not None and not same_arrays(trained, final := self._read()):
+            self.reset((trained, final))
+
+    def put_back_trained(self) -> None:
+        """So that extending a run equals never having stopped. Weights that the user has set stay."""
+        if self.trained_and_final and same_arrays(self.trained_and_final[1], self._read()):
+            for weight, value in zip(self._learner.weights(), self.trained_and_final[0], strict=True):
+                compat.write(weight, value)
+        self.reset()
+
+    def _read(self) -> Weights:
+        return [compat.read(weight) for weight in self._learner.weights()]
+
+    def _finalize(self, averages_only: bool) -> None:
+        for optimizer, weights in self._to_finalize(averages_only):
+            optimizer.finalize_variable_values(weights)
+
+    def _to_finalize(self, averages_only: bool) -> list[tuple[Optimizer, list[Variable]]]:
+        return [pair for updater in self._learner.updaters.values() for pair in updater.to_finalize(averages_only)]
+
+
+def same_arrays(first: Weights, second: Weights) -> bool:
+    return len(first) == len(second) and all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))

@@ -1,0 +1,88 @@
+"""What one call asks for: its data, its limits, and how it finds its run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tftrain.compat.types import Data
+from tftrain.storage.state_file import Saved
+from tftrain.support import arguments
+
+
+class Wording(NamedTuple):
+    """How messages refer to the caller's arguments, and what they advise."""
+
+    train: str = "train"
+    val: str = "val"
+    data: str = "data"
+    steps: str = "steps"
+    val_steps: str = "val_steps"
+    epochs: str = "epochs"
+    start_over: str = "pass resume=False"
+    undo_stop: str = "pass a state's path as resume="
+
+
+class Start(NamedTuple):
+    """A caller may count the epochs itself. It then also has stages: a phase that follows one that has ended is a new
+    stage, with a fresh optimizer, if the optimizer or the trainable weights differ, or if epochs are left out."""
+
+    epoch: int | None = None  # The run starts over if it is past this one.
+    saved: Saved | None = None  # The state to go on from. Without it, the model and optimizer are taken as they are.
+    has_weights: bool = False  # Those of `saved`, which the caller may have changed since.
+    new_optimizer: bool = False
+    pretrained: Mapping[str, Any] | None = None  # The arguments of `load_weights`, for a run that starts from nothing.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    train: Data | None = None
+    val: Data | None = None
+    batch_size: int | Mapping[int, int] = 32
+    shuffle: bool = True
+    steps: int | None = None
+    val_steps: int | None = None
+    val_every: int | None = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    max_time: float | None = None
+    resume: Any = True
+    one_epoch: bool = False
+    save_period: int = 1
+    ignore_extras: bool = False  # The items of a batch after the second.
+    start: Start = field(default_factory=Start)
+    wording: Wording = field(default_factory=Wording)
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "val_steps", "val_every", "epochs", "max_steps"):
+            vars(self)[name] = arguments.optional_count(getattr(self.wording, name, name), getattr(self, name))
+        is_switch = isinstance(self.resume, (bool, np.bool_))
+        vars(self).update(
+            save_period=arguments.count("save_period", self.save_period),
+            shuffle=arguments.choice("shuffle", self.shuffle, (True, False)),
+            max_time=None if self.max_time is None else arguments.number("max_time", self.max_time, positive=True),
+            resume=bool(self.resume) if is_switch else arguments.path("resume", self.resume),
+        )
+        if self.val is None and self.val_every is not None:
+            raise ValueError(f"val_every needs validation data, but {self.wording.val} is None.")
+        if 0 not in self._batch_sizes():
+            raise ValueError(f"batch_size as a dict {{first_epoch: size}} needs epoch 0; got {self.batch_size}.")
+
+    @property
+    def chosen_state(self) -> Path | None:
+        return self.resume if isinstance(self.resume, Path) else None
+
+    def batch_size_at(self, epoch: int) -> int:
+        sizes = self._batch_sizes()
+        return sizes[max(first for first in sizes if first <= epoch)]
+
+    def _batch_sizes(self) -> dict[int, int]:
+        sizes = self.batch_size if isinstance(self.batch_size, Mapping) else {0: self.batch_size}
+        return {
+            arguments.count("An epoch in batch_size", epoch, 0): arguments.count("batch_size", size)
+            for epoch, size in sizes.items()
+        }

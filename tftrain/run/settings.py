@@ -1,0 +1,110 @@
+"""What a run was given, as the JSON that `config.json` holds and that a resume compares."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+import tftrain
+from tftrain import compat
+from tftrain.compat import keras
+from tftrain.compat.types import Optimizer
+from tftrain.engine.learner import Learner
+from tftrain.run.options import Options
+from tftrain.run.request import Request
+from tftrain.schedules import Schedule
+from tftrain.storage.saving import Saving
+from tftrain.support.types import State
+
+_OF_OPTIONS = (
+    "metrics weighted_metrics loss_weights schedule callbacks saving seed regularize accumulate freeze on_nan jit"
+)
+_OF_REQUEST = "batch_size shuffle steps val_steps val_every"
+
+
+class Change(NamedTuple):
+    name: str  # Dotted, as in "optimizer.learning_rate".
+    saved: Any
+    now: Any
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.values: State = {"loss": None, "replicas": 1, "optimizer": None}
+        self._optimizer: Optimizer | None = None
+
+    def note_options(self, options: Options, learner: Learner) -> None:
+        self.values.update(loss=_as_json(learner.objective.loss), replicas=learner.replicas.count)
+        self.values.update({name: _as_json(getattr(options, name)) for name in _OF_OPTIONS.split()})
+
+    def note_optimizer(self, learner: Learner) -> None:
+        """As it was first seen, since its rate changes."""
+        if "" in learner.updaters and learner.updaters[""].optimizer is not self._optimizer:
+            self._optimizer = learner.updaters[""].optimizer
+            self.values["optimizer"] = _optimizer_as_json(self._optimizer)
+
+    def note_request(self, request: Request) -> None:
+        self.values.update({name: _as_json(getattr(request, name)) for name in _OF_REQUEST.split()})
+        self.values["versions"] = {
+            "tftrain": tftrain.__version__,
+            "tensorflow": tf.__version__,
+            "keras": compat.KERAS_VERSION,
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        }
+
+    def resume(self, saved: State) -> list[Change]:
+        """What differs from a saved run's. Its seed applies."""
+        if self._optimizer is not None and saved["optimizer"] and compat.optimizer_is_built(self._optimizer):
+            # An optimizer that has been trained with has the rate it reached, not one that the user chose.
+            self.values["optimizer"]["learning_rate"] = saved["optimizer"].get("learning_rate")
+        changes = _differences(saved, self.values)
+        self.values["seed"] = saved["seed"]
+        return changes
+
+
+def _as_json(value: object) -> Any:
+    """JSON that says what a setting is, and is the same in every process."""
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, (Schedule, Path)):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(getattr(key, "name", key)): _as_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(item) for item in value]
+    if isinstance(value, Saving):
+        return _as_json(dataclasses.asdict(value))
+    if isinstance(value, functools.partial):
+        return _as_json(value.func)
+    if isinstance(value, keras.losses.Loss) and compat.is_stock(type(value)):
+        config = {key: item for key, item in value.get_config().items() if key not in ("name", "fn")}
+        return {"class": type(value).__name__, **_as_json(config)}
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _optimizer_as_json(optimizer: Optimizer) -> State:
+    """Without the name, which Keras numbers within a process."""
+    if compat.is_multi(optimizer):
+        return {"class": type(optimizer).__name__}
+    try:
+        config = {key: value for key, value in optimizer.get_config().items() if key != "name"}
+    except NotImplementedError:  # A user's schedule without `get_config`.
+        config = {}
+    return {"class": type(optimizer).__name__, **_as_json(config)}
+
+
+def _differences(saved: object, now: object, name: str = "") -> list[Change]:
+    if isinstance(saved, dict) and isinstance(now, dict):
+        keys = dict.fromkeys([*saved, *now])
+        return [found for key in keys for found in _differences(saved.get(key), now.get(key), f"{name}.{key}")]
+    return [] if saved == now else [Change(name.lstrip("."), saved, now)]
