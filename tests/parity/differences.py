@@ -1,0 +1,184 @@
+"""The deliberate differences from `Model.fit`, by their names in docs/differences.md.
+
+Nothing is waved through. Each allowance changes the reference run so that Keras works out the value that the manual
+promises, and tftrain must then match that. It does nothing where its difference does not apply.
+"""
+
+import inspect
+
+import numpy as np
+import tensorflow as tf
+
+from tftrain.compat import keras
+
+
+class Allowance(keras.callbacks.Callback):
+    """Changes the setup when it is made, and the run through its hooks. The run is eager."""
+
+    def __init__(self, setup):
+        super().__init__()
+        self.setup = setup
+        self.prepare(setup)
+
+    def prepare(self, setup):
+        pass
+
+
+class LoggedLoss(Allowance):
+    """Weights each batch's value of a part by what that part counts, where Keras takes its samples."""
+
+    def on_train_begin(self, logs=None):
+        self.parts = [part for part in self.setup.parts if part.loss.reduction != "sum"]
+        compute_metrics = self.model.compute_metrics
+
+        def watched(x, y, prediction, sample_weight=None):
+            for part in self.parts:
+                self.seen[self.prefix, part].append(self.measure(part, x, y, prediction, sample_weight))
+            return compute_metrics(x, y, prediction, sample_weight)
+
+        self.model.compute_metrics = watched
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.prefix, self.seen = "", {(prefix, part): [] for prefix in ("", "val_") for part in self.parts}
+
+    def on_test_begin(self, logs=None):
+        self.prefix = "val_"
+
+    def on_epoch_end(self, epoch, logs=None):
+        for (prefix, part), batches in self.seen.items():
+            values, samples, counts = zip(*batches, strict=True)
+            change = np.average(values, weights=counts) - np.average(values, weights=samples)
+            logs[f"{prefix}loss"] += part.factor * change
+            if f"{prefix}{part.name}_loss" in logs:
+                logs[f"{prefix}{part.name}_loss"] += change
+
+    @staticmethod
+    def measure(part, x, *per_output):
+        y, prediction, weights = (each if part.key is None or each is None else each[part.key] for each in per_output)
+        counted = np.asarray(part.counted(x, y), "float64")
+        if part.loss.reduction == "mean_with_sample_weight" and weights is not None:
+            counted = counted * np.asarray(weights)
+        return float(part.loss(y, prediction, weights)), len(y), counted.sum()
+
+
+class SparseGradients(Allowance):
+    """Adds up repeated rows before the optimizer sees them."""
+
+    def on_train_begin(self, logs=None):
+        apply = self.model.optimizer.apply_gradients
+        self.model.optimizer.apply_gradients = lambda pairs, **options: apply(
+            [(self.summed(gradient), variable) for gradient, variable in pairs], **options
+        )
+
+    @staticmethod
+    def summed(gradient):
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        rows = np.unique(gradient.indices)
+        return tf.IndexedSlices(
+            tf.gather(tf.convert_to_tensor(gradient), rows), tf.constant(rows), gradient.dense_shape
+        )
+
+
+class AveragedWeights(Allowance):
+    """Validates with the averages, and trains on without them."""
+
+    def on_test_begin(self, logs=None):
+        if self.setup.averaged:
+            self.trained = self.model.get_weights()
+            self.model.optimizer.finalize_variable_values(self.model.trainable_variables)
+
+    def on_test_end(self, logs=None):
+        if self.setup.averaged:
+            self.model.set_weights(self.trained)
+
+
+class LearningRate(Allowance):
+    """Logs the rate of the epoch's last step. Of several optimizers, that is the first one's."""
+
+    def on_train_batch_begin(self, batch, logs=None):
+        optimizer, schedule = self.setup.optimizer, self.setup.schedule
+        optimizer = getattr(optimizer, "optimizers", [optimizer])[0]
+        self.rate = np.asarray(optimizer.learning_rate if schedule is None else schedule(optimizer.iterations)).item()
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs["learning_rate"] = self.rate
+
+
+class NonFiniteBatches(Allowance):
+    """Leaves them out, and counts them."""
+
+    def prepare(self, setup):
+        self.skips = setup.options.get("on_nan") == "skip"
+        if self.skips:
+            finite = [batch for batch in setup.train if all(np.isfinite(leaf).all() for leaf in tf.nest.flatten(batch))]
+            self.skipped, setup.train = len(setup.train) - len(finite), finite
+
+    def on_epoch_end(self, epoch, logs=None):
+        if self.skips:
+            logs["skipped_batches"] = self.skipped
+
+
+class PlainFunctions(Allowance):
+    """Stacks the outputs into one, which is how Keras can hand a function all of them."""
+
+    def prepare(self, setup):
+        function, model = setup.loss, setup.model
+        if not inspect.isfunction(function) or len(model.outputs) == 1:
+            return
+        stacked = keras.layers.Lambda(lambda outputs: tf.stack(outputs, axis=1))(model.outputs)
+        setup.model = keras.Model(model.input, stacked)
+        setup.loss = lambda y, prediction: function(tf.unstack(y, axis=1), tf.unstack(prediction, axis=1))
+        setup.train, setup.val = ([(x, np.stack(y, axis=1)) for x, y in each] for each in (setup.train, setup.val))
+
+
+class FlatMetricLists(Allowance):
+    """Repeats the list for each output."""
+
+    def prepare(self, setup):
+        count = len(tf.nest.flatten(setup.train[0][1]))
+        if count > 1 and isinstance(setup.metrics, list) and not any(map(tf.nest.is_nested, setup.metrics)):
+            setup.metrics = [list(setup.metrics) for _ in range(count)]
+
+
+class LateLayers(Allowance):
+    """Gives a layer that starts late an optimizer of its own, which first steps when the layer does."""
+
+    def on_train_begin(self, logs=None):
+        for name, first_epoch in self.setup.options.get("freeze", {}).items():
+            self.hold_back(self.model.get_layer(name), first_epoch)
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def hold_back(self, layer, first_epoch):
+        optimizer, late = self.model.optimizer, {id(variable) for variable in layer.trainable_variables}
+        own, apply = type(optimizer).from_config(optimizer.get_config()), optimizer.apply_gradients
+
+        def apply_apart(pairs, **options):
+            pairs = list(pairs)
+            if self.epoch >= first_epoch:
+                own.apply_gradients([pair for pair in pairs if id(pair[1]) in late])
+            return apply([pair for pair in pairs if id(pair[1]) not in late], **options)
+
+        optimizer.apply_gradients = apply_apart
+
+
+class FiniteDataWithSteps(Allowance):
+    """Keeps the batches that an epoch reaches from the start."""
+
+    def prepare(self, setup):
+        setup.train, setup.steps = setup.train[: setup.steps], None
+
+
+ALLOWANCES = {
+    "Logged loss": LoggedLoss,
+    "Sparse gradients": SparseGradients,
+    "Averaged weights": AveragedWeights,
+    "Learning rate": LearningRate,
+    "Non-finite batches": NonFiniteBatches,
+    "Plain functions": PlainFunctions,
+    "Flat metric lists": FlatMetricLists,
+    "Late layers": LateLayers,
+    "Finite data with steps": FiniteDataWithSteps,
+}
