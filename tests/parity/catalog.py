@@ -1,0 +1,34 @@
+"""Every kind of subject, and its packs."""
+
+import random
+
+from tests.parity.kinds import combinations, differences, layers, losses, metrics, optimizers, weight_rules
+from tests.parity.skips import skip_for
+
+KINDS = (
+    losses.KIND,
+    metrics.KIND,
+    optimizers.OPTIMIZERS,
+    optimizers.SCHEDULES,
+    weight_rules.REGULARIZERS,
+    weight_rules.CONSTRAINTS,
+    weight_rules.INITIALIZERS,
+    layers.KIND,
+    combinations.KIND,
+    differences.KIND,
+)
+
+
+def kept(kind):
+    return [case for case in kind.cases if not skip_for(kind, case)]
+
+
+def skipped(skip):
+    return [(kind, case) for kind in KINDS for case in kind.cases if skip_for(kind, case) is skip]
+
+
+def packs(kind):
+    """Each pack, and whether it is in the quick sample."""
+    found = kind.pack(kept(kind))
+    quick = random.Random(kind.name).sample(found, kind.quick)
+    return [(pack, pack in quick) for pack in found]
