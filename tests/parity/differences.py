@@ -4,12 +4,22 @@ Nothing is waved through. Each allowance changes the reference run so that Keras
 promises, and tftrain must then match that. It does nothing where its difference does not apply.
 """
 
+import contextlib
+import functools
 import inspect
 
 import numpy as np
 import tensorflow as tf
 
-from tftrain.compat import keras
+from tftrain.compat import KERAS_3, keras
+
+
+def is_users(value):
+    return not value.__module__.startswith(("keras.", "tf_keras."))
+
+
+def is_users_function(value):
+    return inspect.isfunction(value) and is_users(value)
 
 
 class Allowance(keras.callbacks.Callback):
@@ -23,20 +33,24 @@ class Allowance(keras.callbacks.Callback):
     def prepare(self, setup):
         pass
 
+    @staticmethod
+    def while_building():
+        return contextlib.nullcontext()
+
 
 class LoggedLoss(Allowance):
     """Weights each batch's value of a part by what that part counts, where Keras takes its samples."""
 
     def on_train_begin(self, logs=None):
         self.parts = [part for part in self.setup.parts if part.loss.reduction != "sum"]
-        compute_metrics = self.model.compute_metrics
+        compute_loss = self.model.compute_loss
 
-        def watched(x, y, prediction, sample_weight=None):
+        def watched(x, y, y_pred, sample_weight=None, **rest):
             for part in self.parts:
-                self.seen[self.prefix, part].append(self.measure(part, x, y, prediction, sample_weight))
-            return compute_metrics(x, y, prediction, sample_weight)
+                self.seen[self.prefix, part].append(self.measure(part, x, y, y_pred, sample_weight))
+            return compute_loss(x, y, y_pred, sample_weight, **rest)
 
-        self.model.compute_metrics = watched
+        self.model.compute_loss = watched
 
     def on_epoch_begin(self, epoch, logs=None):
         self.prefix, self.seen = "", {(prefix, part): [] for prefix in ("", "val_") for part in self.parts}
@@ -46,11 +60,12 @@ class LoggedLoss(Allowance):
 
     def on_epoch_end(self, epoch, logs=None):
         for (prefix, part), batches in self.seen.items():
-            values, samples, counts = zip(*batches, strict=True)
-            change = np.average(values, weights=counts) - np.average(values, weights=samples)
-            logs[f"{prefix}loss"] += part.factor * change
+            values, counts, input_rows, target_rows = zip(*batches, strict=True)
+            right = np.average(values, weights=counts)
+            in_total = np.average(values, weights=input_rows if KERAS_3 else target_rows)
+            logs[f"{prefix}loss"] += part.factor * (right - in_total)
             if f"{prefix}{part.name}_loss" in logs:
-                logs[f"{prefix}{part.name}_loss"] += change
+                logs[f"{prefix}{part.name}_loss"] = right
 
     @staticmethod
     def measure(part, x, *per_output):
@@ -58,7 +73,108 @@ class LoggedLoss(Allowance):
         counted = np.asarray(part.counted(x, y), "float64")
         if part.loss.reduction == "mean_with_sample_weight" and weights is not None:
             counted = counted * np.asarray(weights)
-        return float(part.loss(y, prediction, weights)), len(y), counted.sum()
+        return float(part.loss(y, prediction, weights)), counted.sum(), len(tf.nest.flatten(x)[0]), len(y)
+
+
+class UnreducedLosses(Allowance):
+    """Takes the mean."""
+
+    def prepare(self, setup):
+        for loss in tf.nest.flatten(setup.loss):
+            if isinstance(loss, keras.losses.Loss) and loss.reduction in (None, "none"):
+                loss.reduction = "sum_over_batch_size"
+
+
+class Shapes(Allowance):
+    """Gives the targets and the weights the shapes that they are meant to have."""
+
+    def prepare(self, setup):
+        if isinstance(setup.loss, keras.losses.Loss) and is_users(setup.loss):
+            setup.train, setup.val = ([self.lined_up(*batch) for batch in each] for each in (setup.train, setup.val))
+
+    @staticmethod
+    def lined_up(x, y, *weights):
+        y = y[:, None] if y.ndim == 1 else y
+        return x, y, *(np.broadcast_to(each.T, y.shape[:-1][::-1]).T for each in weights)
+
+
+class MasksInMetrics(Allowance):
+    """Hands the metrics only the positions that are not masked."""
+
+    def on_train_begin(self, logs=None):
+        compute_metrics = self.model.compute_metrics
+
+        def unmasked(x, y, prediction, sample_weight=None):
+            mask = getattr(prediction, "_keras_mask", None)
+            given = y, prediction, sample_weight
+            return compute_metrics(x, *(each if mask is None or each is None else each[mask] for each in given))
+
+        self.model.compute_metrics = unmasked
+
+
+class ScalarMetrics(Allowance):
+    """Repeats a function's one value for each sample."""
+
+    def prepare(self, setup):
+        if isinstance(setup.metrics, list):
+            setup.metrics = [self.by_sample(each) if is_users_function(each) else each for each in setup.metrics]
+
+    @staticmethod
+    def by_sample(function):
+        @functools.wraps(function)
+        def repeated(y, prediction):
+            return function(y, prediction) + tf.zeros(len(tf.nest.flatten(y)[0]))
+
+        return repeated
+
+
+class NamesOfOutputs(Allowance):
+    """Renames the parts of the loss."""
+
+    def on_epoch_end(self, epoch, logs=None):
+        for old, new in self.setup.renamed.items():
+            for prefix in ("", "val_"):
+                logs[f"{prefix}{new}_loss"] = logs.pop(f"{prefix}{old}_loss")
+
+
+class ValuesByClass(Allowance):
+    """Logs an array value by value."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        # The training array that Keras 3 logs for an epoch can share its memory with the metric, and so end up with
+        # the values of the validation.
+        self.arrays = {name: np.array(value) for name, value in logs.items() if np.ndim(value)}
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs.update(self.arrays)
+        for name in [name for name, value in logs.items() if np.size(value) > 1]:
+            logs.update({f"{name}_{index}": value for index, value in enumerate(np.ravel(logs.pop(name)))})
+
+
+class StateInValidation(Allowance):
+    """Puts back the seeds and a stateful layer's memory."""
+
+    def on_test_begin(self, logs=None):
+        memories = [layer.states for layer in self.model.layers if getattr(layer, "stateful", False)]
+        variables = self.model.non_trainable_variables if KERAS_3 else tf.nest.flatten(memories)
+        self.before = [(variable, variable.numpy()) for variable in variables]
+
+    def on_test_end(self, logs=None):
+        for variable, value in self.before:
+            variable.assign(value)
+
+
+class RandomLayersOnKeras2(Allowance):
+    """Builds the model under Keras's own switch for generators."""
+
+    @staticmethod
+    @contextlib.contextmanager
+    def while_building():
+        with contextlib.ExitStack() as stack:
+            if not KERAS_3:
+                keras.backend.experimental.enable_tf_random_generator()
+                stack.callback(keras.backend.experimental.disable_tf_random_generator)
+            yield
 
 
 class SparseGradients(Allowance):
@@ -123,13 +239,21 @@ class PlainFunctions(Allowance):
     """Stacks the outputs into one, which is how Keras can hand a function all of them."""
 
     def prepare(self, setup):
-        function, model = setup.loss, setup.model
-        if not inspect.isfunction(function) or len(model.outputs) == 1:
+        model = setup.model
+        if not is_users_function(setup.loss) or len(model.outputs) == 1:
             return
         stacked = keras.layers.Lambda(lambda outputs: tf.stack(outputs, axis=1))(model.outputs)
         setup.model = keras.Model(model.input, stacked)
-        setup.loss = lambda y, prediction: function(tf.unstack(y, axis=1), tf.unstack(prediction, axis=1))
+        setup.loss, setup.metrics = self.unstacking(setup.loss), list(map(self.unstacking, setup.metrics))
         setup.train, setup.val = ([(x, np.stack(y, axis=1)) for x, y in each] for each in (setup.train, setup.val))
+
+    @staticmethod
+    def unstacking(function):
+        @functools.wraps(function)
+        def of_stacked(y, prediction):
+            return function(tf.unstack(y, axis=1), tf.unstack(prediction, axis=1))
+
+        return of_stacked
 
 
 class FlatMetricLists(Allowance):
@@ -173,6 +297,14 @@ class FiniteDataWithSteps(Allowance):
 
 ALLOWANCES = {
     "Logged loss": LoggedLoss,
+    "Unreduced losses": UnreducedLosses,
+    "Shapes": Shapes,
+    "Masks in metrics": MasksInMetrics,
+    "Scalar metrics": ScalarMetrics,
+    "Names of outputs": NamesOfOutputs,
+    "Values by class": ValuesByClass,
+    "State in validation": StateInValidation,
+    "Random layers on Keras 2": RandomLayersOnKeras2,
     "Sparse gradients": SparseGradients,
     "Averaged weights": AveragedWeights,
     "Learning rate": LearningRate,

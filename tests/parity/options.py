@@ -56,7 +56,7 @@ OPTIMIZERS = {
     "clipnorm": [0.1],
     "clipvalue": [0.03],
     "dynamic_growth_steps": [2],
-    "ema_overwrite_frequency": [4],
+    "ema_overwrite_frequency": [3],
     "epsilon": [0.01],
     "epsilon_1": [0.01],
     "epsilon_2": [1.0],
@@ -82,11 +82,11 @@ OPTIMIZERS = {
 }
 
 SCHEDULES = {
-    "boundaries": [[1, 3]],
+    "boundaries": [[0, 2]],
     "CosineDecay.alpha": [0.2],
     "CosineDecayRestarts.alpha": [0.2],
     "decay_rate": [0.5],
-    "decay_steps": [4],
+    "decay_steps": [2],
     "end_learning_rate": [0.02],
     "first_decay_steps": [2],
     "initial_learning_rate": [0.1],

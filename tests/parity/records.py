@@ -59,6 +59,7 @@ class Setup:
     parts: Sequence[Part] = ()
     schedule: Any = None  # The optimizer's, which Keras has no public name for.
     averaged: bool = False
+    renamed: dict = field(default_factory=dict)  # From Keras's name for a nested output to its key and place.
     predicts: bool = False  # Its one output has a column for each case, by which a fresh model checks a weights file.
     tolerance: float = 2e-5
 

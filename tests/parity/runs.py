@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -12,11 +13,13 @@ import tftrain
 from tests.parity import data
 from tests.parity.differences import ALLOWANCES
 from tests.parity.records import tag
-from tftrain.compat import KERAS_3, keras
+from tftrain.compat import keras
 
 
 def fresh(build, cases, seed=0):
-    keras.utils.set_random_seed(seed)
+    # Nothing here draws from TensorFlow's global seed, and setting it discards every kernel that was made.
+    with mock.patch.object(tf.random, "set_seed"), mock.patch.object(tf.compat.v2.random, "set_seed"):
+        keras.utils.set_random_seed(seed)
     return build(cases)
 
 
@@ -30,11 +33,9 @@ def outcome(model, history):
         # Keras numbers the layers that have no name of their own anew for each model.
         name = layer.name if layer.name.startswith("case") else f"layer {number}"
         values |= {f"weight {index} of {name}": weight for index, weight in enumerate(layer.get_weights())}
-    for name, epochs in history.items():
-        # A history of tftrain holds numbers, so a value for each class is name_0, name_1 and so on.
-        columns = np.asarray(epochs, "float64").reshape(len(epochs), -1).T
-        values |= {name if len(columns) == 1 else f"{name}_{index}": each for index, each in enumerate(columns)}
-    return values
+    return values | {
+        name: np.array([np.squeeze(each) for each in epochs], "float64") for name, epochs in history.items()
+    }
 
 
 def predictions(model, setup):
@@ -52,9 +53,12 @@ def predictions(model, setup):
 @functools.cache
 def with_keras(build, cases, without=None):
     """What `Model.fit` gives, under every allowance but `without`. Eager is cheaper for so few steps."""
-    with saveable_randomness():
+    allowed = [allowance for name, allowance in ALLOWANCES.items() if name != without]
+    with contextlib.ExitStack() as stack:
+        for allowance in allowed:
+            stack.enter_context(allowance.while_building())
         setup = fresh(build, cases)
-    allowances = [allowance(setup) for name, allowance in ALLOWANCES.items() if name != without]
+    allowances = [allowance(setup) for allowance in allowed]
     size = setup.options.get("accumulate", 1)
     large_batches = [data.joined(setup.train[start : start + size]) for start in range(0, len(setup.train), size)]
     setup.model.compile(setup.optimizer, setup.loss, run_eagerly=True, **settings(setup))
@@ -77,19 +81,6 @@ def dataset(batches):
     return functools.reduce(tf.data.Dataset.concatenate, map(tf.data.Dataset.from_tensors, batches))
 
 
-@contextlib.contextmanager
-def saveable_randomness():
-    """Keras 2's random layers draw from generators under tftrain. This is Keras's own switch for that."""
-    if KERAS_3:
-        yield
-        return
-    keras.backend.experimental.enable_tf_random_generator()
-    try:
-        yield
-    finally:
-        keras.backend.experimental.disable_tf_random_generator()
-
-
 # tftrain
 
 
@@ -98,7 +89,7 @@ def with_tftrain(build, cases, way):
         setup = fresh(build, cases)
         run_dir = Path(folder, "run") if way.resumed else None
         if way.resumed:
-            drive(setup, way, run_dir, max_steps=setup.epochs * len(setup.train) // 2 + 1)
+            drive(setup, way, run_dir, max_steps=setup.epochs * len(setup.train) - 1)
             setup = fresh(build, cases)
         values = outcome(setup.model, drive(setup, way, run_dir))
         if setup.predicts:

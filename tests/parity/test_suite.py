@@ -23,9 +23,9 @@ def test_the_allowances_are_the_manuals_table():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ALLOWANCES)
+@pytest.mark.parametrize("name", [name for name in ALLOWANCES if name not in differences.SAME_HERE])
 def test_each_allowance_changes_what_keras_gives(name):
-    (pack,) = [pack for pack, _ in catalog.packs(differences.KIND) if pack.cases[0].name == name]
+    pack = next(pack for pack, _ in catalog.packs(differences.KIND) if pack.cases[0].name == name)
     allowed, tolerance = runs.with_keras(pack.build, pack.cases)
     try:
         plain, _ = runs.with_keras(pack.build, pack.cases, without=name)

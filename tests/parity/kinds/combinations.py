@@ -10,7 +10,7 @@ from tests.parity.records import Case, Kind, Pack, Part, Setup, Way
 from tftrain.compat import KERAS_3, keras
 
 layers = keras.layers
-COUNT, SAMPLES, LENGTH = 27, 20, 4
+COUNT, SAMPLES, LENGTH = 18, 20, 4
 TOLERANCES = {"float32": 2e-5, "float64": 2e-5, "mixed_float16": 3e-3, "mixed_bfloat16": 2e-2}
 BATCHES = {"even": ((4, 4, 4), (4,)), "short last": ((5, 5, 2), (5, 2)), "uneven": ((2, 7, 1), (1, 6))}
 
@@ -68,7 +68,8 @@ def nested_outputs(reduction):
     losses = {"p": keras.losses.Huber(reduction=reduction), "q": ("mse", "mae")}
     parts = [Part("p", losses["p"], lambda x, y: np.ones(len(y)), key="p")]
     arrays = data.normal(SAMPLES, 3), y, {"p": weights, "q": (weights[::-1], weights)}
-    return model, arrays, {"loss": losses, "parts": parts}
+    renamed = {"q/a": "q_1", "q/b": "q_2"} if KERAS_3 else {"a": "q_1", "b": "q_2"}
+    return model, arrays, {"loss": losses, "parts": parts, "renamed": renamed}
 
 
 def padded_ids():
@@ -116,7 +117,7 @@ AXES = {
     "precision": ("float32", "float32", *TOLERANCES),
     "reduction": ("sum_over_batch_size", "sum_over_batch_size", "sum", *["mean_with_sample_weight"] * KERAS_3),
     "accumulate": (1, 2, 2, 3),
-    "jit": (False, True, "auto", "eager"),
+    "jit": (True, "auto", *[False] * 3, *["eager"] * 4),
     "entry": ("Trainer", "fit_one_epoch"),
     "compiled": (False, True),
 }
@@ -174,4 +175,4 @@ def policy(name):
         keras.mixed_precision.set_global_policy(before)
 
 
-KIND = Kind("combinations", cases(), pack, quick=4)
+KIND = Kind("combinations", cases(), pack, quick=3)

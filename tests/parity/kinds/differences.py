@@ -3,13 +3,13 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.parity import data
+from tests.parity import custom, data
+from tests.parity.kinds import combinations
 from tests.parity.kinds.optimizers import ROWS, setup_with
 from tests.parity.records import Case, Kind, Pack, Part, Setup, Way
-from tftrain.compat import keras
+from tftrain.compat import KERAS_3, keras
 
 layers, optimizers = keras.layers, keras.optimizers
-WAYS = Way(), Way("fit_one_epoch", "eager")
 
 
 def joined_graphs():
@@ -23,6 +23,67 @@ def joined_graphs():
     ]
     parts = [Part("", loss, lambda x, y: np.ones(len(y)))]
     return Setup(model, loss, optimizers.SGD(0.1), batches, batches, parts=parts)
+
+
+def stack(shape, *middle, loss="mse", y=None, weights=(), **rest):
+    """Layers that end in one sigmoid unit."""
+    model = keras.Sequential([keras.Input(shape), *middle, layers.Dense(1, activation="sigmoid")])
+    y = data.uniform(data.SAMPLES, *model.output_shape[1:]).round() if y is None else y
+    batches = data.split((data.normal(data.SAMPLES, *shape), y, *weights))
+    return Setup(model, loss, optimizers.SGD(0.1), *batches, **rest)
+
+
+def no_reduction():
+    return stack((3,), loss=keras.losses.MeanSquaredError(reduction="none"))
+
+
+def flat_targets():
+    return stack((3,), loss=custom.UserLoss(1.0), y=data.uniform(data.SAMPLES))
+
+
+def a_weight_for_each_sequence():
+    return stack((2, 3), loss=custom.UserLoss(1.0), weights=[data.sample_weights(data.SAMPLES)])
+
+
+def padded_sequences():
+    metrics = [keras.metrics.RootMeanSquaredError(name="rmse"), keras.metrics.Precision(name="precision")]
+    setup = stack((2, 3), layers.Masking(), metrics=metrics)
+    for x, _ in setup.train + setup.val:
+        x[::2, 1] = 0
+    setup.loss = keras.losses.MeanSquaredError()
+    setup.parts = [Part("", setup.loss, lambda x, y: np.any(x, axis=-1))]
+    return setup
+
+
+def worst(y, prediction):
+    return tf.reduce_max(tf.abs(y - prediction))
+
+
+def one_value_a_batch():
+    return stack((3,), metrics=[worst])
+
+
+def nested_names():
+    model, arrays, settings = combinations.nested_outputs("sum_over_batch_size")
+    train, val = data.split(arrays[:2])
+    return Setup(model, optimizer=optimizers.SGD(0.1), train=train, val=val, **settings)
+
+
+def two_thresholds():
+    return stack((3,), metrics=[keras.metrics.TruePositives([0.3, 0.6], name="hits")])
+
+
+def memory_and_seeds():
+    recurrent = (
+        layers.SimpleRNN(2, stateful=True, dropout=0.3, seed=1) if KERAS_3 else layers.SimpleRNN(2, stateful=True)
+    )
+    model = keras.Sequential([keras.Input((2, 3), batch_size=4), recurrent])
+    batches = data.split((data.normal(8, 2, 3), data.uniform(8, 2)), (4,), (4,))
+    return Setup(model, "mse", optimizers.SGD(0.1), *batches)
+
+
+def dropout():
+    return stack((3,), layers.Dropout(0.5, seed=1))
 
 
 def repeated_rows():
@@ -40,7 +101,7 @@ def falling_rate():
 
 def nan_in_a_batch():
     setup = setup_with(optimizers.Adam(0.05), metrics=["mae"], options={"on_nan": "skip"})
-    setup.train[1][1][0] = np.nan
+    setup.train[0][1][0] = np.nan
     return setup
 
 
@@ -51,8 +112,12 @@ def two_outputs(loss, **rest):
     return Setup(model, loss, optimizers.SGD(0.1), *data.split((data.normal(data.SAMPLES, 3), y)), **rest)
 
 
+def joint_error(y, outputs):
+    return tf.reduce_mean(tf.square(outputs[0] * outputs[1] - y[0] - y[1]), axis=-1)
+
+
 def function_of_all_outputs():
-    return two_outputs(lambda y, outputs: tf.reduce_mean(tf.square(outputs[0] * outputs[1] - y[0] - y[1]), axis=-1))
+    return two_outputs(joint_error, metrics=[joint_error])
 
 
 def flat_list():
@@ -68,20 +133,36 @@ def fewer_steps_than_batches():
 
 
 SHOWN_BY = {
-    "Logged loss": joined_graphs,
-    "Sparse gradients": repeated_rows,
-    "Averaged weights": averages,
-    "Learning rate": falling_rate,
-    "Non-finite batches": nan_in_a_batch,
-    "Plain functions": function_of_all_outputs,
-    "Flat metric lists": flat_list,
-    "Late layers": late_layer,
-    "Finite data with steps": fewer_steps_than_batches,
+    "Logged loss": [joined_graphs],
+    "Unreduced losses": [no_reduction],
+    "Shapes": [flat_targets, a_weight_for_each_sequence],
+    "Masks in metrics": [padded_sequences],
+    "Scalar metrics": [one_value_a_batch],
+    "Names of outputs": [nested_names],
+    "Values by class": [two_thresholds],
+    "State in validation": [memory_and_seeds],
+    "Random layers on Keras 2": [dropout],
+    "Sparse gradients": [repeated_rows],
+    "Averaged weights": [averages],
+    "Learning rate": [falling_rate],
+    "Non-finite batches": [nan_in_a_batch],
+    "Plain functions": [function_of_all_outputs],
+    "Flat metric lists": [flat_list],
+    "Late layers": [late_layer],
+    "Finite data with steps": [fewer_steps_than_batches],
 }
+
+# On this Keras, `Model.fit` does as tftrain does.
+SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Masks in metrics"}
 
 
 def pack(cases):
-    return [Pack(case.subject.__name__, (case,), lambda cases: cases[0].subject(), WAYS) for case in cases]
+    return [Pack(case.subject.__name__, (case,), build, (Way(jit="eager"),)) for case in cases]
 
 
-KIND = Kind("differences", [Case(name, build) for name, build in SHOWN_BY.items()], pack, quick=2)
+def build(cases):
+    (case,) = cases
+    return case.subject()
+
+
+KIND = Kind("differences", [Case(name, each) for name, builds in SHOWN_BY.items() for each in builds], pack, quick=2)

@@ -12,17 +12,19 @@ from tftrain.compat import keras
 
 layers = keras.layers
 RESUMED = Way(jit="eager", resumed=True)
-WAYS = {"plain": (Way(suffix=".weights.h5"), RESUMED), "large": (RESUMED,), "validated": (RESUMED,)}
-LARGE = "Rand(?!omFlip|omRotation)|Mix|Mosaic|Solarization|ConvLSTM|Cell|Bidirectional"  # Slow to trace.
-BATCH, SAMPLES = 4, 16  # Stateful layers need batches of one size.
+WAYS = {"traced": (Way(suffix=".weights.h5"), RESUMED), "eager": (RESUMED,)}
+# A graph can differ from eager code in how it updates state, so one layer of each sort of state is traced too.
+TRACED = "Normalization$|Dropout$|Noise|Lookup|Vectorization|Embedding|^SimpleRNN$|^Dense$|User"
+BATCH, SAMPLES = 4, 12  # Stateful layers need batches of one size.
 WORDS = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
 
 INPUTS = {
     "vector": data.normal(SAMPLES, 3),
-    "sequence": data.normal(SAMPLES, 4, 3),
+    "sequence": data.normal(SAMPLES, 2, 3),
     "image": data.uniform(SAMPLES, 4, 4, 3),
-    "volume": data.normal(SAMPLES, 3, 3, 3, 2),
-    "film": data.normal(SAMPLES, 2, 3, 3, 3, 1),
+    "strips": data.normal(SAMPLES, 2, 3, 2),
+    "volume": data.normal(SAMPLES, 2, 3, 3, 2),
+    "film": data.normal(SAMPLES, 2, 2, 2, 2, 1),
     "sound": data.normal(SAMPLES, 16, 1),
     "ids": data.labels(SAMPLES, 3, classes=6),
     "word": WORDS[data.labels(SAMPLES, 1, classes=6)].astype(object),
@@ -30,7 +32,7 @@ INPUTS = {
 
 # The first match of a layer's name counts. A layer that matches none gets an image.
 TAKES = {
-    "ConvLSTM1D": "image",
+    "ConvLSTM1D": "strips",
     "ConvLSTM2D": "volume",
     "ConvLSTM3D": "film",
     "1D|RNN|LSTM|GRU|Bidirectional|TimeDistributed|Attention": "sequence",
@@ -70,27 +72,15 @@ def cases():
     for subject in [*subjects.classes(layers, layers.Layer), custom.UserLayer]:
         varied = [{name: value} for name, value in VARIED.items() if name in subjects.parameters(subject)]
         found += [Case(subject.__name__, subject, options) for options in [{}, *varied]]
-    # One epoch is enough, but for the layers whose state moves in a validation too.
-    return [
-        *found,
-        Case("SimpleRNN", layers.SimpleRNN, use="after a validation"),
-        Case(
-            "SimpleRNN",
-            layers.SimpleRNN,
-            {"stateful": True, "dropout": 0, "recurrent_dropout": 0},
-            "after a validation",
-        ),
-    ]
+    return found
 
 
 def group(case):
-    if case.use:
-        return "validated"
-    return "large" if re.search(LARGE, case.name) or "stateful" in case.options else "plain"
+    return "traced" if re.search(TRACED, case.name) else "eager"
 
 
 def pack(cases):
-    return subjects.in_packs(cases, 12, build, WAYS.get, group)
+    return subjects.in_packs(cases, 14, build, WAYS.get, group)
 
 
 def build(cases):
@@ -99,10 +89,8 @@ def build(cases):
     inputs = {kind: placeholder(kind) for kind in x}
     outputs = [branch(case, inputs[takes[index]], tag(index)) for index, case in enumerate(cases)]
     model = keras.Model(inputs, side_by_side(outputs))
-    batches = data.split((x, data.normal(SAMPLES, len(cases), seed=1)), (BATCH,) * 3, (BATCH,))
-    return Setup(
-        model, "mse", keras.optimizers.SGD(0.01 * len(cases)), *batches, epochs=2 if cases[0].use else 1, predicts=True
-    )
+    batches = data.split((x, data.normal(SAMPLES, len(cases), seed=1)), (BATCH, BATCH), (BATCH,))
+    return Setup(model, "mse", keras.optimizers.SGD(0.01 * len(cases)), *batches, epochs=1, predicts=True)
 
 
 def placeholder(kind):

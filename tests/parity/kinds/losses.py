@@ -1,12 +1,17 @@
 """Each loss trains a head of its own."""
 
+import functools
+
 import numpy as np
 
 from tests.parity import custom, data, subjects, tasks
 from tests.parity.records import Kind, Part, Setup, Way, tag
 from tftrain.compat import keras
 
-GRAPH, EAGER, COMPILED = Way(), Way(jit="eager"), Way("fit_one_epoch", "eager", compiled=True)
+EAGER, COMPILED = Way(jit="eager"), Way("fit_one_epoch", "eager", compiled=True)
+WAYS = {"traced": (Way(), COMPILED), "defaults": (COMPILED,), "options": (EAGER,), "functions": (EAGER, COMPILED)}
+# A graph does not know the batch size, and keeps masks in its own way. These losses depend on one or the other.
+TRACED = "SparseCategoricalCrossentropy", "UserLoss"
 
 
 def cases():
@@ -17,16 +22,13 @@ def cases():
 def group(case):
     if case.use:
         return "functions"
-    if case.options.get("reduction") == "none":
-        return "unreduced"  # Keras would broadcast the other parts of the loss to their shape.
+    if case.name in TRACED and "reduction" not in case.options:
+        return "traced"
     return "options" if case.options else "defaults"
 
 
 def pack(cases):
-    def ways(group):
-        return GRAPH if group == "defaults" else EAGER, COMPILED
-
-    return subjects.in_packs(cases, 25, build, ways, group)
+    return subjects.in_packs(cases, 30, build, WAYS.get, group)
 
 
 def build(cases):
@@ -40,15 +42,29 @@ def build(cases):
     if not cases[0].use:  # The objects get sample weights, and the functions behind them go without.
         arrays += ({name: task.sample_weights() for name, task in heads.items()},)
     parts = [
-        Part(name, losses[name], counter(case.options.get("ignore_class")), key=name)
+        Part(name, as_object(losses[name]), functools.partial(counted, case), key=name)
         for name, case in named.items()
-        if "ignore_class" in case.options or case.options.get("reduction") == "mean_with_sample_weight"
+        if counts_other_than_samples(case)
     ]
     return Setup(model, losses, keras.optimizers.SGD(0.02), *data.split(arrays), parts=parts, epochs=1)
 
 
-def counter(ignored):
-    return lambda x, y: np.ones(len(y)) if ignored is None else y != ignored
+def counts_other_than_samples(case):
+    by_weights = case.options.get("reduction") == "mean_with_sample_weight"
+    return by_weights or "ignore_class" in case.options or case.name.lower() == "circle"
+
+
+def counted(case, x, y):
+    y = np.asarray(y)
+    if case.name.lower() == "circle":  # A sample counts if its batch has another of its class, and one of another.
+        alike = (y[:, None] == y).sum(axis=1)
+        return (alike > case.options.get("remove_diagonal", True)) & (alike < len(y))
+    return y != case.options["ignore_class"] if "ignore_class" in case.options else np.ones(len(y))
+
+
+def as_object(loss):
+    """Of the functions, only `circle` counts other than samples."""
+    return loss if isinstance(loss, keras.losses.Loss) else keras.losses.Circle()
 
 
 KIND = Kind("losses", cases(), pack, quick=1)

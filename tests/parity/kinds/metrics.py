@@ -5,11 +5,13 @@ from tests.parity.records import Kind, Setup, Way, tag
 from tftrain.compat import KERAS_3, keras
 
 WAYS = {
-    "unweighted": (Way(),),
+    "traced": (Way(),),
+    "unweighted": (Way(jit="eager", compiled=True),),
     "weighted": (Way(jit="eager"),),
-    "functions": (Way(jit="eager"), Way("fit_one_epoch", "eager", compiled=True)),
-    "names": (Way("fit_one_epoch", "eager"), Way(jit="eager", compiled=True)),
+    "functions": (Way("fit_one_epoch", "eager"),),
+    "names": (Way(jit="eager"),),
 }
+TRACED = "AUC", "MeanIoU", "R2Score", "SparseTopKCategoricalAccuracy", "UserMetric"  # One for each sort of state.
 
 
 def cases():
@@ -23,7 +25,7 @@ def cases():
 
 def group(case):
     if isinstance(case.subject, type):
-        return case.use or "unweighted"
+        return case.use or ("traced" if case.name in TRACED else "unweighted")
     return "names" if isinstance(case.subject, str) else "functions"  # They are logged alike, so they stay apart.
 
 

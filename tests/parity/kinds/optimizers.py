@@ -9,9 +9,9 @@ from tests.parity.records import Kind, Pack, Setup, Way
 from tftrain.compat import KERAS_3, keras
 
 layers, schedules = keras.layers, keras.optimizers.schedules
-WAYS = Way(), Way("fit_one_epoch", "eager", compiled=True), Way(jit="eager", resumed=True)
-SIZES = (5, 5, 3), (4,)
-ROWS = 17
+WAYS = Way(), Way("fit_one_epoch", "eager", compiled=True), Way(jit="eager", resumed=True), Way(jit="eager")
+SIZES = (5, 3), (4,)
+ROWS = 12
 
 
 def optimizer_cases():
