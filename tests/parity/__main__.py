@@ -1,7 +1,7 @@
 """Prints how much the suite covers on the Keras at hand, and what it skips."""
 
 from tests.parity import catalog
-from tests.parity.skips import SKIPS
+from tests.parity.skips import EAGER_ONLY, SKIPS, skip_for
 from tftrain.compat import KERAS_3
 
 
@@ -20,6 +20,10 @@ def main():
     for skip in SKIPS:
         if cases := [str(case) for _, case in catalog.skipped(skip)]:
             print(f"- {'; '.join(cases) if len(cases) < 7 else f'{len(cases)} cases like {cases[0]}'}: {skip.reason}")
+    for kind in catalog.KINDS:
+        for name, skip in {case.name: skip_for(kind, case, EAGER_ONLY) for case in kind.cases}.items():
+            if skip:
+                print(f"- {name} in a graph: {skip.reason}")
 
 
 if __name__ == "__main__":

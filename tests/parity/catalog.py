@@ -1,9 +1,10 @@
 """Every kind of subject, and its packs."""
 
 import random
+from dataclasses import replace
 
 from tests.parity.kinds import combinations, differences, layers, losses, metrics, optimizers, weight_rules
-from tests.parity.skips import skip_for
+from tests.parity.skips import EAGER_ONLY, skip_for
 
 KINDS = (
     losses.KIND,
@@ -27,8 +28,14 @@ def skipped(skip):
     return [(kind, case) for kind in KINDS for case in kind.cases if skip_for(kind, case) is skip]
 
 
+def in_reach(kind, pack):
+    if any(skip_for(kind, case, EAGER_ONLY) for case in pack.cases):
+        return replace(pack, ways=tuple(replace(way, jit="eager") for way in pack.ways))
+    return pack
+
+
 def packs(kind):
     """Each pack, and whether it is in the quick sample."""
-    found = kind.pack(kept(kind))
+    found = [in_reach(kind, pack) for pack in kind.pack(kept(kind))]
     quick = random.Random(kind.name).sample(found, kind.quick)
     return [(pack, pack in quick) for pack in found]

@@ -23,7 +23,8 @@ class UserMetric(keras.metrics.Metric):
         self.largest = self.add_weight(name="largest", shape=(), initializer="zeros")
 
     def update_state(self, y_true, y_pred, sample_weight=None):
-        errors = tf.reduce_max(tf.abs(y_true - y_pred), axis=-1) * (1.0 if sample_weight is None else sample_weight)
+        weights = 1.0 if sample_weight is None else tf.reshape(sample_weight, [-1])
+        errors = weights * tf.reduce_max(tf.abs(y_true - y_pred), axis=-1)
         self.largest.assign(tf.maximum(self.largest, tf.reduce_max(errors)))
 
     def result(self):

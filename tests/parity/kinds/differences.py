@@ -1,15 +1,22 @@
 """For each deliberate difference, a run in which it shows."""
 
+import dataclasses
+
 import numpy as np
 import tensorflow as tf
 
 from tests.parity import custom, data
+from tests.parity.differences import RandomLayersOnKeras2
 from tests.parity.kinds import combinations
 from tests.parity.kinds.optimizers import ROWS, setup_with
 from tests.parity.records import Case, Kind, Pack, Part, Setup, Way
 from tftrain.compat import KERAS_3, keras
 
 layers, optimizers = keras.layers, keras.optimizers
+
+
+def padded_loss():
+    return dataclasses.replace(padded_sequences(), metrics=None)
 
 
 def joined_graphs():
@@ -73,10 +80,9 @@ def two_thresholds():
     return stack((3,), metrics=[keras.metrics.TruePositives([0.3, 0.6], name="hits")])
 
 
+@RandomLayersOnKeras2.while_building()
 def memory_and_seeds():
-    recurrent = (
-        layers.SimpleRNN(2, stateful=True, dropout=0.3, seed=1) if KERAS_3 else layers.SimpleRNN(2, stateful=True)
-    )
+    recurrent = layers.SimpleRNN(2, stateful=True, dropout=0.3)
     model = keras.Sequential([keras.Input((2, 3), batch_size=4), recurrent])
     batches = data.split((data.normal(8, 2, 3), data.uniform(8, 2)), (4,), (4,))
     return Setup(model, "mse", optimizers.SGD(0.1), *batches)
@@ -133,7 +139,7 @@ def fewer_steps_than_batches():
 
 
 SHOWN_BY = {
-    "Logged loss": [joined_graphs],
+    "Logged loss": [padded_loss, joined_graphs],
     "Unreduced losses": [no_reduction],
     "Shapes": [flat_targets, a_weight_for_each_sequence],
     "Masks in metrics": [padded_sequences],
@@ -153,7 +159,7 @@ SHOWN_BY = {
 }
 
 # On this Keras, `Model.fit` does as tftrain does.
-SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Masks in metrics"}
+SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in metrics", "Flat metric lists"}
 
 
 def pack(cases):

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests.parity import custom, data, subjects
+from tests.parity.differences import RandomLayersOnKeras2
 from tests.parity.kinds.weight_rules import side_by_side
 from tests.parity.records import Case, Kind, Setup, Way, tag
 from tftrain.compat import keras
@@ -83,6 +84,8 @@ def pack(cases):
     return subjects.in_packs(cases, 14, build, WAYS.get, group)
 
 
+# Keras 2's recurrent layers take no seed. Built with generators on both sides, they draw the same one.
+@RandomLayersOnKeras2.while_building()
 def build(cases):
     takes = [next((kind for pattern, kind in TAKES.items() if re.search(pattern, c.name)), "image") for c in cases]
     x = {kind: INPUTS[kind] for kind in takes}

@@ -25,7 +25,7 @@ def cases():
 
 def group(case):
     if isinstance(case.subject, type):
-        return case.use or ("traced" if case.name in TRACED else "unweighted")
+        return case.use or ("traced" if case.name in TRACED and not case.options else "unweighted")
     return "names" if isinstance(case.subject, str) else "functions"  # They are logged alike, so they stay apart.
 
 
