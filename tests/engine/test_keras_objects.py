@@ -323,3 +323,55 @@ def test_averages_within_a_multi_optimizer():
     expected.fit(*TOY, epochs=3, verbose=0)
     fit.fit(TOY, epochs=3)
     assert_close(fit.model, expected)
+
+
+def with_a_term_of_its_own(loss, prediction):
+    return 2 * loss + tf.reduce_mean(tf.square(prediction))
+
+
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return with_a_term_of_its_own(super().compute_loss(x, y, y_pred, sample_weight), y_pred)
+
+
+class OwnTrainer(tftrain.Trainer):
+    def compute_loss(self, x, y, prediction, sample_weight):
+        return with_a_term_of_its_own(super().compute_loss(x, y, prediction, sample_weight), prediction)
+
+
+class Wrapping(keras.losses.Loss):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, y, prediction):
+        return with_a_term_of_its_own(self.inner(y, prediction), prediction)
+
+
+class AddingLoss(layers.Layer):
+    def call(self, x):
+        self.add_loss(tf.reduce_mean(tf.square(x)))
+        return x
+
+
+@pytest.mark.parametrize("way", ["model", "trainer", "subclass", "function", "add_loss", "eager"])
+def test_a_loss_built_on_a_keras_loss_does_not_depend_on_the_batches(way):
+    def run(batch_size, accumulate):
+        keras.utils.set_random_seed(0)
+        loss = void = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=255)
+        parts = [keras.Input((1,)), layers.Dense(2), *[AddingLoss()] * (way == "add_loss")]
+        model = (OwnLoss if way == "model" else keras.Sequential)(parts)
+        if way == "model":
+            loss = model.compile(sgd(), void)
+        elif way in ("subclass", "eager"):
+            loss = Wrapping(void)
+        elif way == "function":
+            loss = lambda y, p: with_a_term_of_its_own(void(y, p), p)  # noqa: E731
+        options = {"kind": OwnTrainer} if way == "trainer" else {"jit": "eager"} if way == "eager" else {}
+        data = column(*range(6)), np.array([255, 255, 0, 255, 1, 0])
+        fit = trainer(model, loss, accumulate=accumulate, **options)
+        return model, fit.fit_one_epoch(data, data, batch_size=batch_size, shuffle=False)
+
+    (small, logs), (large, expected) = run(2, 3), run(6, 1)
+    assert logs == approx(expected, rel=1e-5)
+    assert_close(small, large)

@@ -66,7 +66,13 @@ def from_a_subclass():
     return loss, lambda: setattr(loss, "factor", 3.0)
 
 
+def from_a_series():
+    factors = pytest.importorskip("pandas").Series({"cat": 1.0})
+    return lambda y, p: float(factors["cat"]) * tf.square(y - p), lambda: factors.update({"cat": 3.0})
+
+
 CHANGES = {
+    "series": from_a_series,
     "dict": from_a_dict,
     "partial": from_a_partial,
     "slot": lambda: from_a_method(lambda detector: setattr(detector.settings, "factor", 3.0)),

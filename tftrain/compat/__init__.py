@@ -4,11 +4,12 @@ from tftrain.compat.callbacks import CALLBACK_FIELDS, overrides_hook, running_me
 from tftrain.compat.graphs import autograph, dataset_stages, needs_xla_trace, ops_are_deterministic, written_handles
 from tftrain.compat.lookups import get_lookup, lookup_layers, set_lookup
 from tftrain.compat.losses import (
+    added_loss,
     as_compile_passes,
     as_loss,
     comes_from_logits,
-    losses_of_one_device,
     mask_of,
+    redirected_losses,
     reduced,
     unreduced,
     with_mask,

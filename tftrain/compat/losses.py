@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tftrain.compat.graphs import autograph
 from tftrain.compat.patching import patched
 from tftrain.compat.types import KerasLoss, Tensor
-from tftrain.compat.version import KERAS_3, keras
+from tftrain.compat.version import KERAS_3, is_stock, keras
 
 _BASE = sys.modules[keras.losses.Loss.__module__]
 _FunctionWrapper = keras.losses.MeanSquaredError.__base__
@@ -55,37 +56,49 @@ def unreduced(loss: KerasLoss, y: Tensor, prediction: Tensor) -> Any:
         returned.append(autograph(loss.call)(*arguments))
         return tf.constant(0.0)
 
-    _twin(loss, call=call)(y, prediction)
+    _stock_call(loss, call)(y, prediction)
     return returned[0]
 
 
 def reduced(loss: KerasLoss, values: Tensor, sample_weight: Tensor, reduction: str) -> Any:
     """What Keras's `__call__` makes of values that `loss.call` has returned, with their mask."""
     unused = tf.constant(0.0)
-    return _twin(loss, call=lambda *_: values, reduction=reduction)(unused, unused, sample_weight)
+    return _stock_call(loss, lambda *_: values, reduction=reduction)(unused, unused, sample_weight)
 
 
-def _twin(loss: KerasLoss, call: Callable[..., Any], **changes: Any) -> Any:
-    """`copy.copy` would serialise the loss, and lose the arguments that its `get_config` leaves out."""
+def _stock_call(loss: KerasLoss, call: Callable[..., Tensor], **changes: str) -> Callable[..., Tensor]:
+    """Keras's `__call__` on a twin with another `call`. `copy.copy` would lose what `get_config` leaves out."""
     twin = object.__new__(type(loss))
     vars(twin).update(vars(loss), call=tf.autograph.experimental.do_not_convert(call), **changes)
-    return twin
+    return functools.partial(next(kind for kind in type(loss).__mro__ if is_stock(kind)).__call__, twin)
+
+
+def added_loss(value: Tensor) -> Tensor:
+    """One of `model.losses` as a scalar. Of a value for each sample, Keras 2 follows the sum but logs the mean."""
+    total = tf.reduce_sum(value)
+    return total if KERAS_3 or not value.shape.rank else total + tf.stop_gradient(tf.reduce_mean(value) - total)
 
 
 @contextlib.contextmanager
-def losses_of_one_device() -> Iterator[None]:
-    """Make each Keras loss return its shard's own mean.
+def redirected_losses(call: Callable[..., Tensor | None], distributed: bool) -> Iterator[None]:
+    """Send each Keras loss that takes a mean to `call(loss, y, prediction, weight)`, unless that returns None.
 
-    Under a strategy, Keras 3 divides it by the number of replicas and Keras 2 refuses it. That suits equal
-    shards only, and would also reach a loss that the user's function or step calls.
+    All losses then return their shard's own mean. Under a strategy, Keras 3 would divide it by the number of
+    replicas, which suits equal shards only, and Keras 2 would refuse it.
     """
-    with patched(_BASE if KERAS_3 else _BASE.losses_utils, scale_loss_for_distribution=lambda value: value):
-        if KERAS_3:
-            yield
-            return
-        base, before = keras.losses.Loss, keras.losses.Loss._get_reduction
-        base._get_reduction = lambda loss: "sum_over_batch_size" if loss.reduction == "auto" else loss.reduction
-        try:
-            yield
-        finally:
-            base._get_reduction = before
+    base, original = keras.losses.Loss, keras.losses.Loss.__call__
+
+    @functools.wraps(original)
+    def redirect(loss: KerasLoss, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
+        passes = "call" in vars(loss) or loss.reduction in (None, "none", "sum")  # A twin has its own `call`.
+        value = None if passes else call(loss, y_true, y_pred, sample_weight)
+        return original(loss, y_true, y_pred, sample_weight) if value is None else value
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patched(base, __call__=tf.autograph.experimental.do_not_convert(redirect)))
+        if distributed:
+            unscaled = {"scale_loss_for_distribution": lambda value: value}
+            patches.enter_context(patched(_BASE if KERAS_3 else _BASE.losses_utils, **unscaled))
+            meant = {"auto": "sum_over_batch_size"}  # On Keras 2.
+            patches.enter_context(patched(base, _get_reduction=lambda loss: meant.get(loss.reduction, loss.reduction)))
+        yield

@@ -29,6 +29,10 @@ BOOKKEEPING = frozenset(
 )
 _OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
 VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")
+_LOOKUPS = (
+    keras.layers.StringLookup,
+    keras.layers.IntegerLookup,
+)  # Their raw variables are saved with the vocabulary.
 # The kinds of object whose attributes Keras's own code reads during a step.
 CONFIGURABLE = (
     keras.layers.Layer,
@@ -113,6 +117,7 @@ def untracked_variables(model: Model) -> list[str]:
     return [
         f"{layer.name}.{name}"
         for layer in all_layers(model)
+        if not isinstance(layer, _LOOKUPS)
         for name, held in vars(layer).items()
         if name not in BOOKKEEPING and not name.startswith(_OF_KERAS) and holds_one(held)
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from tftrain.compat.types import Tensors
 from tftrain.data import batches
 from tftrain.data.batches import Batch
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import metrics, outputs, steps
+from tftrain.engine import metrics, outputs, steps, watch
 from tftrain.engine.learner import Learner, unique
 from tftrain.engine.loss import Term
 from tftrain.engine.outputs import Outputs
@@ -146,7 +145,7 @@ class Forward:
         seeds = learner.random_states() if replicas.count > 1 else []
         statistics = self._batch_statistics()
         compat.shift_seeds(seeds, replicas.ids, +1)
-        with compat.losses_of_one_device() if replicas.strategy else contextlib.nullcontext():
+        with compat.redirected_losses(steps.count_loss, distributed=replicas.strategy is not None):
             result = replicas.run(lambda: self._on_replica(leaves, counters, statistics))
         compat.shift_seeds(seeds, replicas.ids, -1)
         for variable, mean in zip(statistics, replicas.first(result.pop("statistics")), strict=True):
@@ -164,10 +163,11 @@ class Forward:
         leaves, shard = learner.replicas.split(leaves, counters.samples)
         context = steps.current.context = steps.StepContext(shard, self.training, counters.epoch, counters.step)
         try:
-            returned = self._call_step(*batches.rebuild(self._layout, iter(leaves)))
+            with context.counting:
+                returned = self._call_step(*batches.rebuild(self._layout, iter(leaves)))
+                terms = self._checked_logs(returned, context)
         finally:
             steps.current.context = None
-        terms = self._checked_logs(returned, context)
         gradients, weights = self._note_updates(context)
         named = Outputs(learner.model, context.prediction)
         paths = [] if context.prediction is None else named.paths
@@ -177,12 +177,12 @@ class Forward:
         self.probed = list(probes)
         dtype = "float64" if learner.float_dtype() == "float64" else "float32"
         means = [shard.weigh(tf.reduce_mean(tf.cast(term.value, dtype))) for term in terms]
+        means += [shard.weigh(tf.cast(term.count, dtype)) for term in terms]
         numbers = tf.stack([*means, *(tf.cast(probe(value), dtype) for value in probes.values())])
         local_statistics = [shard.weigh(tf.identity(compat.tf_variable(v))) for v in statistics]
         numbers, gradients, local_statistics = shard.total((numbers, gradients, local_statistics))
-        counts = tf.cast(tf.stack([term.count for term in terms]), dtype)
         return {
-            "values": tf.cast(tf.concat([numbers[: len(means)], counts], 0), tf.float64),
+            "values": tf.cast(numbers[: len(means)], tf.float64),
             "probes": numbers[len(means) :],
             "gradients": gradients,
             "counts": weights,
@@ -215,9 +215,10 @@ class Forward:
                 "metrics= is given, but the step does not feed them. Call self.update_metrics(y, prediction) "
                 "in your train_step and val_step."
             )
-        others = {name: Term(value, context.samples()) for name, value in logs.items() if name != "loss"}
-        columns = [("loss", term) for term in context.terms_of(logs["loss"])] if "loss" in logs else []
-        columns += {**others, **context.parts}.items()
+        whole = {name: Term(logs[name], context.samples()) for name in sorted(logs, key=lambda name: name != "loss")}
+        columns = [
+            (name, part) for name, term in (whole | context.parts).items() for part in context.counting.split(term)
+        ]
         self.columns, self._logged = [name for name, _ in columns], dict(logs)
         return [term for _, term in columns]
 
@@ -243,8 +244,8 @@ class Forward:
             if kept:
                 self.updates.append(Handover(update.updater, [variable for _, variable in kept], update.slot))
                 gradients.append([gradient for gradient, _ in kept])
-                counts.append(context.count() if update.count is None else update.count)
-            elif update.count is None:  # Of a loss in several slots, one may be a constant.
+                counts.append(update.count)
+            elif not context.slots:  # Of a loss in several slots, one may be a constant.
                 self.updates.clear()
                 break
         reached = {id(variable) for update in self.updates for variable in update.variables}
@@ -277,8 +278,9 @@ class Forward:
         learner = self._learner
 
         def changeable() -> list[Any]:
-            found = [*learner.weights(), *self._own_optimizer_variables()]
-            return [compat.tf_variable(v) for v in (*found, *learner.random_states(), *learner.metric_variables())]
+            found = [*learner.weights(), *self._own_optimizer_variables(), *learner.random_states()]
+            found += [*learner.metric_variables(), *watch.reachable_variables(learner.read_by_steps())]
+            return unique(map(compat.tf_variable, found))
 
         before = {id(variable): variable.read_value() for variable in changeable()}
 

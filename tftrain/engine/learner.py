@@ -196,12 +196,14 @@ class Learner:
                 "Move what that does to the data into unpack=, and the rest into a callback or a Trainer subclass."
             )
 
+    def read_by_steps(self) -> list[Any]:
+        return [self.steps, list(self.models.values()), self.loss and (self.loss.given, self.loss.weights)]
+
     def _watched(self) -> list[Any]:
-        """Everything from which a step can read a Python value."""
-        loss = self.loss and (self.loss.given, self.loss.weights)
+        """Everything from which a compiled loop can read a Python value."""
         optimizers = [(updater.given, len(updater.groups)) for updater in self.updaters.values()]
         settings = self.regularizes, self.rate.every_step, list(self.metrics.objects().values())
-        return [self.steps, list(self.models.values()), loss, optimizers, self.metrics.given, settings]
+        return [self.read_by_steps(), optimizers, self.metrics.given, settings]
 
     def _set_metrics(self, given: dict[str, Any], compiled: list[str]) -> None:
         if self.uses_models_metrics():  # It feeds the compiled ones itself.

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
-from tftrain.compat.types import Model, Tensor
+from tftrain.compat.types import KerasLoss, Model, Tensor
 from tftrain.engine import outputs
 from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard
@@ -26,6 +26,7 @@ _BY_SHAPE = ("crossentropy", "ce")
 class Term(NamedTuple):
     value: Any  # Its mean over the replicas, weighted by their shares, is that of the global batch.
     count: Any  # The samples, tokens or pixels of the global batch that it is a mean over.
+    is_counted: bool = False  # False if it came as one scalar, and so its count is a guess.
     per_sample: bool = True  # Whether each sample adds the same to the count.
 
     def times(self, factor: Tensor) -> Term:
@@ -139,13 +140,18 @@ def _keras_term(loss: Any, y: Tensor, prediction: Tensor, weight: Tensor, shard:
     elif not isinstance(loss, keras.losses.Loss):
         loss = compat.as_loss(loss)
     y = compat.as_compile_passes(y, prediction)
-    if type(loss).__call__ is not keras.losses.Loss.__call__:  # It reduces in a way of its own.
+    if not compat.is_stock(type(loss).__call__):  # It reduces in a way of its own.
         value = compat.autograph(loss)(y, prediction, sample_weight=weight)
         return _whole(tf.reduce_mean(value), y, prediction, loss.reduction, shard)
     if not compat.is_stock(loss.call):
         y, prediction = outputs.line_up(lambda *given: compat.unreduced(loss, *given), y, prediction)
     elif weight is not None and all(isinstance(v, tf.Tensor) and v.shape.rank == 1 for v in (y, prediction)):
         y, prediction = y[:, None], prediction[:, None]  # Or the mean over the last axis would be over the batch.
+    return counted_call(loss, y, prediction, weight, shard)
+
+
+def counted_call(loss: KerasLoss, y: Tensor, prediction: Tensor, weight: Tensor, shard: Shard) -> Term:
+    """What Keras's `__call__` gives, with its count."""
     return _reduce(loss, compat.unreduced(loss, y, prediction), y, prediction, weight, shard)
 
 
@@ -186,10 +192,10 @@ def _reduce(loss: Any, values: Tensor, y: Tensor, prediction: Tensor, weight: Te
     if reduction == "mean_with_sample_weight" and weight is not None:
         mask = weight if mask is None else weight * mask
     if mask is None:
-        return Term(value, tf.cast(tf.size(values), tf.float32) * shard.scale_up, None not in list(sizes))
+        return Term(value, tf.cast(tf.size(values), tf.float32) * shard.scale_up, True, None not in list(sizes))
     own = tf.cast(tf.stop_gradient(tf.reduce_sum(mask)), tf.float32) * shard.scale_up
     count = shard.total(shard.weigh(own))
-    return Term(value, count, per_sample=False).times(tf.math.divide_no_nan(own, count) if shard.split else None)
+    return Term(value, count, True, per_sample=False).times(tf.math.divide_no_nan(own, count) if shard.split else None)
 
 
 def _whole(value: Any, y: Tensor, prediction: Tensor, reduction: str | None, shard: Shard) -> Term:

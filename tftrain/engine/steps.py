@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.compat.types import Optimizer, Tensor, Tensors, Variable
+from tftrain.compat.types import KerasLoss, Optimizer, Tensor, Tensors, Variable
 from tftrain.engine import outputs
+from tftrain.engine.counting import Counting
 from tftrain.engine.learner import Learner
-from tftrain.engine.loss import Term, add
+from tftrain.engine.loss import Term, add, counted_call
 from tftrain.engine.loss_scale import is_state
 from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard, map_values
@@ -24,7 +25,7 @@ class Update(NamedTuple):
     updater: Updater
     gradients: list[Any]
     variables: list[Any]
-    count: Any = None  # Its weight under `accumulate`; by default, that of the step's loss.
+    count: Tensor  # Its weight under `accumulate`.
     slot: int = 0
 
 
@@ -41,21 +42,12 @@ class StepContext:
     for_metrics: list[tuple[Any, ...]] = field(default_factory=list)
     prediction: Any = None
     examples: Any = None
-    persistent_tape: Any = None
-    # Of the base `compute_loss`: each result with the terms of `loss=` and the penalties that it adds up.
-    computed: list[tuple[Any, list[Term], list[Term]]] = field(default_factory=list)
+    slots: dict[int, list[list[Term]]] = field(default_factory=dict)  # Of a loss, for a tape that persists.
     parts: dict[str, Term] = field(default_factory=dict)
+    counting: Counting = field(default_factory=Counting)
 
-    def terms_of(self, loss: Tensor) -> list[Term]:
-        """A loss as terms that add up to it. One that the user has computed counts as the one term in it does."""
-        for total, terms, penalties in self.computed:
-            if loss is total:
-                return [*terms, *penalties]
-        return [Term(loss, self.count())]
-
-    def count(self) -> Any:
-        terms = [term for _, terms, _ in self.computed for term in terms]
-        return terms[0].count if len(terms) == 1 else self.samples()
+    def terms_of(self, value: Tensor) -> list[Term]:
+        return self.counting.split(Term(value, self.samples()))
 
     def samples(self) -> Any:
         return self.shard.samples if self.examples is None else self.examples
@@ -75,6 +67,15 @@ def _context() -> StepContext:
     return current.context
 
 
+def count_loss(loss: KerasLoss, y: Tensor, prediction: Tensor, weight: Tensor) -> Tensor | None:
+    """The value of a Keras loss that the user's code calls within a step. Elsewhere it is None."""
+    context = current.context
+    if context is None or not context.counting.can_note():
+        return None
+    term = counted_call(loss, y, prediction, weight, context.shard)
+    return (context.counting.note(term) if term.is_counted else term).value
+
+
 class Steps:
     model: Any
     _learner: Learner
@@ -84,7 +85,8 @@ class Steps:
         """One batch of training. Returns scalars by name, which are averaged over samples and logged."""
         with tf.GradientTape(persistent=self._learner.accumulates) as tape:
             prediction, logs = self._predict(x, y, sample_weight, training=True)
-        _context().persistent_tape = tape if self._learner.accumulates else None
+            if self._learner.accumulates:  # On the tape, so that each term has a gradient of its own.
+                _context().slots[id(logs["loss"])] = _slots(_context(), logs["loss"])
         self.minimize(tape, logs["loss"])
         self._explain_missing_gradients(x, y, prediction, sample_weight)
         return logs
@@ -106,16 +108,14 @@ class Steps:
             terms, parts = learner.loss(y, prediction, sample_weight, context.shard)
             context.parts.update(parts)
         if learner.regularizes and (added := self.model.losses):
-            penalty = add([tf.reduce_sum(outputs.full_precision(tf.convert_to_tensor(value))) for value in added])
-            penalties = [Term(penalty, context.samples())]
+            penalty = add([compat.added_loss(outputs.full_precision(tf.convert_to_tensor(value))) for value in added])
+            penalties = [Term(penalty, context.samples(), is_counted=True)]
         if not terms and not penalties:
             raise ValueError(
                 "loss=None uses the model's own loss, but the model is not compiled with one, does not "
                 "override compute_loss, and calls no add_loss. Pass a loss."
             )
-        total = add([term.value for term in (*terms, *penalties)])
-        context.computed.append((total, terms, penalties))
-        return total
+        return context.counting.add([context.counting.note(t) if t.is_counted else t for t in (*terms, *penalties)])
 
     @_as_written
     def minimize(
@@ -127,13 +127,11 @@ class Steps:
         if not variables:
             raise ValueError("There is no trainable weight: every layer is frozen, or the model has none.")
         context.losses.append(loss)
-        slots = _slots(context, loss) if tape is context.persistent_tape else []
-        if len(slots) < 2:
-            context.updates.append(Update(updater, _gradients(tape, [loss], variables, updater), variables))
-            return
-        for slot, terms in enumerate(slots):
-            gradients = _gradients(tape, [term.value for term in terms], variables, updater) if terms else []
-            context.updates += [Update(updater, gradients, variables, term.count, slot) for term in terms[:1]]
+        terms = context.terms_of(loss) if self._learner.accumulates and id(loss) not in context.slots else []
+        alone = [[terms[0] if len(terms) == 1 else Term(loss, context.samples())]]
+        for slot, terms in enumerate(context.slots.get(id(loss), alone)):
+            gradients = _gradients(tape, [term.value for term in terms], variables, updater)
+            context.updates.append(Update(updater, gradients, variables, terms[0].count, slot))
 
     @_as_written
     def apply_gradients(
@@ -142,7 +140,7 @@ class Steps:
         """Hand over gradients of a batch's mean loss that you computed yourself, with no loss scale."""
         context = _context()
         weighed = [None if gradient is None else context.shard.weigh(gradient) for gradient in gradients]
-        context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables)))
+        context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables), context.samples()))
 
     @_as_written
     def update_metrics(self, y: Tensors, prediction: Tensors, sample_weight: Tensors = None) -> None:
@@ -202,12 +200,13 @@ class Steps:
 
 
 def _slots(context: StepContext, loss: Tensor) -> list[list[Term]]:
-    """The terms whose gradients are accumulated together: first all that count samples, then each other one."""
-    terms = next((terms for total, terms, _ in context.computed if loss is total), [])
-    if len(terms) < 2:
-        return []
-    by_samples = [term._replace(count=context.samples()) for term in context.terms_of(loss) if term.per_sample]
-    return [by_samples, *([term] for term in terms if not term.per_sample)]
+    """The terms whose gradients are accumulated together: all that count samples, and each other one alone."""
+    terms = context.terms_of(loss)
+    slots: dict[object, list[Term]] = {}
+    for place, term in enumerate(terms):
+        shared = term.per_sample and len(terms) > 1
+        slots.setdefault(shared or (place,), []).append(term._replace(count=context.samples()) if shared else term)
+    return list(slots.values())
 
 
 def _gradients(tape: Any, losses: list[Any], variables: list[Variable], updater: Updater) -> list[Any]:

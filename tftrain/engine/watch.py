@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
+from tftrain.compat.types import Variable
 
 _FRAMEWORKS = frozenset(("tensorflow", "keras", "tf_keras", "numpy", "h5py"))
 _LIBRARIES = _FRAMEWORKS | sys.stdlib_module_names | {"tftrain"}
@@ -53,6 +54,10 @@ def fingerprint(root: Any, of_metrics: bool = False) -> list[Any]:
     Variables count by identity, unless `of_metrics`, which own theirs.
     """
     return _Walk(of_metrics).run(root)
+
+
+def reachable_variables(root: object) -> list[Variable]:
+    return [mark.value for mark in fingerprint(root) if isinstance(mark, _Same) and compat.is_variable(mark.value)]
 
 
 class _Same:
@@ -126,6 +131,10 @@ class _Walk:
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)
+        elif _package(type(value)) == "pandas" and hasattr(value, "axes"):  # A Series or a DataFrame.
+            follow(np.asarray(part) for part in (value, *value.axes))
+        elif isinstance(value, np.ndarray) and value.dtype == object:
+            follow(value.flat)
         elif isinstance(value, types.ModuleType):
             self._holders += [(value, set())] * _is_editable(vars(value))
         elif _package(type(value)) in _FRAMEWORKS and not isinstance(value, tf.Module):

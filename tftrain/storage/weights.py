@@ -78,7 +78,7 @@ def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismat
     if saved_lookups is None:
         lookups.warn_of_unknown(model, path, done)
     else:
-        lookups.restore(model, saved_lookups, path, whole=len(done) >= len(weights))
+        lookups.restore(model, saved_lookups, path, whole=all(id(w) in done or compat.is_table(w) for w in weights))
     for weight, value in pairs:
         compat.write(weight, value)
     compat.finalize_state(model)
