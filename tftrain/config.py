@@ -1,7 +1,5 @@
 """From a mapping of plain values to the arguments of a `Trainer`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

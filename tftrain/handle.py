@@ -23,7 +23,7 @@ from tftrain.trainer import Trainer
 
 class Handle:
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self._run = trainer, trainer._run
+        self.trainer, self._run = trainer, trainer._open_run
         self.learner: Learner = self._run.learner
 
     @property
@@ -77,5 +77,5 @@ class Handle:
             if name:
                 learner.add_optimizer(name, copies[name])
             learner.updaters[name].stands_for = updater.given
-        twin._learner, twin._run = learner, OpenRun(learner, options)
+        twin._learner, twin._open_run = learner, OpenRun(learner, options)
         return Handle(twin)

@@ -28,9 +28,7 @@ class Schedule:
     def __mul__(self, other: _Function | float) -> Schedule:
         factor = _as_schedule(other)
         return Schedule(
-            lambda epoch: self(epoch) * factor(epoch),
-            f"{self} * {factor}",
-            self.every_step or factor.every_step,
+            lambda epoch: self(epoch) * factor(epoch), f"{self} * {factor}", self.every_step or factor.every_step
         )
 
     def __rmul__(self, other: _Function | float) -> Schedule:

@@ -87,25 +87,25 @@ class Trainer(Steps):
             )
         self.model = model
         self._learner = Learner(self, options.objective(loss, optimizer))
-        self._run, self._start = OpenRun(self._learner, options), Start()
+        self._open_run, self._start_from = OpenRun(self._learner, options), Start()
 
     @classmethod
     def from_config(cls, model: Model, settings: Mapping[str, Any], **objects: Any) -> Trainer:
         """A trainer from plain values, as read from JSON or YAML. `objects` adds those that are not plain."""
         given, pretrained = config.trainer_arguments({**settings, **objects})
         trainer = cls(model, **given)
-        folder = trainer._run.saver.folder
+        folder = trainer._open_run.saver.folder
         if pretrained and compat.is_built(model) and not (folder and folder.state_names()):
             weights.load_weights(model, **pretrained)
         else:
-            trainer._start = Start(pretrained=pretrained)
+            trainer._start_from = Start(pretrained=pretrained)
         return trainer
 
     def register(self, name: str, model: Layer | None = None, optimizer: Optimizer | None = None) -> None:
         """Make another model or layer, another optimizer, or both part of the run, for a custom step."""
         if not isinstance(name, str) or name in (*self._learner.models, *self._learner.updaters):
             raise ValueError(f"register needs a new name; got {arguments.describe(name)}.")
-        if self._run.status is not Status.CLOSED:
+        if self._open_run.status is not Status.CLOSED:
             raise RuntimeError("Call register before training begins.")
         if model is not None and not (isinstance(model, keras.layers.Layer) and model.weights):
             raise ValueError(f"register needs a built Keras model or layer; got {arguments.describe(model)}.")
@@ -144,11 +144,11 @@ class Trainer(Steps):
             max_steps=max_steps,
             max_time=max_time,
             resume=resume,
-            start=self._start,
+            start=self._start_from,
         )
         if epochs is None and max_steps is None and max_time is None:
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
-        loop.train(self._run, request)
+        loop.train(self._open_run, request)
         return self.history
 
     def fit_one_epoch(
@@ -174,16 +174,16 @@ class Trainer(Steps):
             steps=steps,
             val_steps=val_steps,
             val_every=val_every,
-            resume=self._run.status is not Status.CLOSED or resume,
-            start=self._start,
+            resume=self._open_run.status is not Status.CLOSED or resume,
+            start=self._start_from,
             one_epoch=True,
         )
-        loop.train(self._run, request)
-        return self._run.last_logs()
+        loop.train(self._open_run, request)
+        return self._open_run.last_logs()
 
     def evaluate(self, data: Data, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
         """The loss and metrics of the model on `data`. It does not disturb a run."""
-        return evaluation.evaluate(self._run, Request(train=data, batch_size=batch_size, steps=steps))
+        return evaluation.evaluate(self._open_run, Request(train=data, batch_size=batch_size, steps=steps))
 
     def restore(self, which: StrPath = "best") -> None:
         """Load weights alone: the run's "best" or "last", a weights file, a state, or a run folder's best."""
@@ -192,11 +192,11 @@ class Trainer(Steps):
             state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)))
         else:
             weights.load_weights(self.model, path)
-        self._run.final_weights.reset()
+        self._open_run.final_weights.reset()
 
     def close(self) -> None:
         """End a run that is driven by `fit_one_epoch`: fire `on_train_end`, and free the folder."""
-        phase.close(self._run)
+        phase.close(self._open_run)
 
     def __enter__(self) -> Trainer:
         return self
@@ -206,7 +206,7 @@ class Trainer(Steps):
             self.close()
         else:
             with contextlib.suppress(CheckpointError):
-                self._run.saver.wait(release=True)
+                self._open_run.saver.wait(release=True)
 
     @property
     def optimizer(self) -> Any:
@@ -214,7 +214,7 @@ class Trainer(Steps):
 
     @property
     def history(self) -> History:
-        return self._run.history
+        return self._open_run.history
 
     @property
     def epoch(self) -> int | Tensor:
@@ -229,23 +229,23 @@ class Trainer(Steps):
     @property
     def timings(self) -> dict[str, float]:
         """Seconds of compute, data, callbacks, validation, saving and tracing; samples; samples a second."""
-        return self._run.reporter.timings.report()
+        return self._open_run.reporter.timings.report()
 
     @property
     def plan(self) -> str | None:
         """How the training step runs and why, once it has been traced."""
-        return self._run.runners["train"].plan.describe()
+        return self._open_run.runners["train"].plan.describe()
 
     def _progress(self, name: str) -> Any:
         if current.context is not None:
             return getattr(current.context, name)
-        folder = self._run.saver.folder
-        if folder and self._run.status is Status.CLOSED and (saved := folder.newest_state()):
+        folder = self._open_run.saver.folder
+        if folder and self._open_run.status is Status.CLOSED and (saved := folder.newest_state()):
             return saved.state["progress"][name]
-        return getattr(self._run.progress, name)
+        return getattr(self._open_run.progress, name)
 
     def _weights_path(self, which: StrPath) -> Path:
-        options = self._run.options
+        options = self._open_run.options
         stem = {"best": BEST, "last": LAST}.get(which) if isinstance(which, str) else None
         if stem and options.run_dir is None:
             raise ValueError(f"restore({which!r}) needs the trainer's run_dir. Without one, pass a path.")

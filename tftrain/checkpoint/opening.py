@@ -1,7 +1,5 @@
 """How a call finds its run in the folder, or begins one there."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a run writes to its folder, and when it is due."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import math

@@ -1,7 +1,5 @@
 """A run as one tree of values, and back. docs/files.md describes the keys, which are a released format."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path

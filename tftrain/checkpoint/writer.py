@@ -1,7 +1,5 @@
 """Writes and deletes files in the background, in the order given, and tells which are safe."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Keras's callbacks: their fields, their directions, and what they may ask of the model."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

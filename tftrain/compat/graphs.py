@@ -1,7 +1,5 @@
 """Tracing, traced graphs and `tf.data` pipelines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What preprocessing layers have learned outside their weights: vocabularies and bin boundaries."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Keras's losses: their values before the reduction, the reduction, and masks."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

@@ -1,7 +1,5 @@
 """Keras's metrics: their directions, copies of them, and those that a model holds."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Models and layers: their weights, what is frozen, and what they were compiled with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,24 +13,18 @@ from tftrain.compat.version import KERAS_3, is_stock, keras
 
 # What Keras notes on its objects as they are named, called or fitted. No step depends on it.
 BOOKKEEPING = frozenset(
-    (
-        *("name", "_name", "_name_scope", "_parent_path", "_path", "_called", "_tracker", "build", "quantize"),
-        *("_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value", "_outbound_nodes_value", "_nodes_by_depth"),
-        *("_losses", "_loss_ids", "_thread_local", "_obj_reference_counts_dict", "_saved_model_inputs_spec"),
-        *("_saved_model_args_spec", "_saved_model_kwargs_spec", "_self_name_based_restores", "_self_update_uid"),
-        *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
-        *("train_function", "train_tf_function", "test_function", "predict_function", "_eval_epoch_iterator"),
-        *("history", "stop_training", "stop_evaluating", "stop_predicting", "optimizer", "_eval_data_handler"),
-        *("_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_compile_config"),
-        *("_auto_config", "_tftrain", "_tracked", "_cluster_coordinator", "_function_with_variables"),
-    )
+    """name _name _name_scope _parent_path _path _called _tracker build quantize _inbound_nodes _outbound_nodes
+    _inbound_nodes_value _outbound_nodes_value _nodes_by_depth _losses _loss_ids _thread_local
+    _obj_reference_counts_dict _saved_model_inputs_spec _saved_model_args_spec _saved_model_kwargs_spec
+    _self_name_based_restores _self_update_uid _self_unconditional_checkpoint_dependencies
+    _self_unconditional_dependency_names train_function train_tf_function test_function predict_function
+    _eval_epoch_iterator history stop_training stop_evaluating stop_predicting optimizer _eval_data_handler
+    _compile_loss _compile_metrics compiled_loss compiled_metrics _compile_config _auto_config _tftrain _call_spec
+    _metrics_lock _tracked _cluster_coordinator _function_with_variables""".split()  # noqa: SIM905
 )
 _OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
 VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")
-_LOOKUPS = (
-    keras.layers.StringLookup,
-    keras.layers.IntegerLookup,
-)  # Their raw variables are saved with the vocabulary.
+_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)  # Their raw variables are saved with the vocabulary.
 # The kinds of object whose attributes Keras's own code reads during a step.
 CONFIGURABLE = (
     keras.layers.Layer,
@@ -56,10 +48,7 @@ def learned_weights(layer: Layer) -> list[Any]:
 
 def own_weights(layer: Layer) -> list[Any]:
     """A layer's weights without its sublayers', in an order that freezing does not change."""
-    return [
-        *learned_weights(layer),
-        *(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights),
-    ]
+    return [*learned_weights(layer), *(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights)]
 
 
 def module_weights(layer: Layer) -> list[Any]:

@@ -1,7 +1,5 @@
 """The three families of optimizers: Keras 3's, Keras 2's, and the legacy ones of TensorFlow 2.10."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Replacing an attribute of another library's object for a while."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator

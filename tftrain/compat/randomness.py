@@ -1,7 +1,5 @@
 """The state of random layers, and TensorFlow's global seed."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Variables: Keras 3's, Keras 2's, and their copies on replicas."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

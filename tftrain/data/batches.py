@@ -1,7 +1,5 @@
 """One batch as the steps take it: flat arrays, and a layout that says how they nest."""
 
-from __future__ import annotations
-
 import numbers
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Loads the items of indexable data, in the threads or processes that a `PyDataset` asks for."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import multiprocessing

@@ -1,7 +1,5 @@
 """What a `tf.data` pipeline's structure says about repeating it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

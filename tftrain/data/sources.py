@@ -1,7 +1,5 @@
 """Every kind of data as one thing: a source that yields an epoch's batches from any position."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping

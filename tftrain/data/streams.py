@@ -1,7 +1,5 @@
 """Training data of unknown length, read `steps` batches an epoch: endless data goes on, and finite data restarts."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import dataclasses

@@ -1,7 +1,5 @@
 """Which part of the data belongs to this process, when there are several."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Callable, Iterator

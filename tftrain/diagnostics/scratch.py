@@ -1,7 +1,5 @@
 """Trial runs that leave the user's model, optimizer and folder as they were."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import warnings

@@ -1,7 +1,5 @@
 """Whether a cross-entropy gets the kind of predictions and labels that it expects."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

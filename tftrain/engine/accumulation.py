@@ -1,7 +1,5 @@
 """`accumulate=`: sums of gradients, each batch weighted by what its loss counts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Traces a step up to its gradients, once, and finds out what it logs and which variables it changes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Whether two traces compute the same, so that the one that is compiled already can stand for both."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence

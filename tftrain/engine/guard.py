@@ -5,8 +5,6 @@ where the update cannot overflow: with an ordinary optimizer, and gradients of a
 ones is held back as SUSPECT, for the careful form of the step to decide.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

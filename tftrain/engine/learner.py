@@ -1,7 +1,5 @@
 """What is being trained and how: the models, loss, optimizers and metrics, and the variables that they own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 

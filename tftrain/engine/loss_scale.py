@@ -1,7 +1,5 @@
 """The factor that keeps float16 gradients from vanishing, and how it follows overflows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

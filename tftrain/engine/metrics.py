@@ -1,7 +1,5 @@
 """Every form of `metrics=`, resolved against the model's outputs when the first step is traced."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -186,8 +184,8 @@ def _update_object(entry: _Entry, y: Tensor, prediction: Tensor, weight: Tensor)
     elif isinstance(y, tf.Tensor) and isinstance(prediction, tf.Tensor):
         if "SparseTopK" in type(metric).__name__ and y.shape.rank == prediction.shape.rank:
             y = y[..., 0]
-        elif prediction.shape.rank == 1:  # Or the mean over the last axis would be over the batch.
-            y, prediction = tf.reshape(y, [-1, 1]), prediction[:, None]
+        elif y.shape.rank == prediction.shape.rank == 1:  # Or the mean over the last axis would be over the batch.
+            y, prediction = y[:, None], prediction[:, None]
         if weight is not None and hasattr(metric, "thresholds"):  # These weigh each element.
             weight = outputs.for_values(weight, prediction)
     compat.autograph(metric.update_state)(y, prediction, **({} if weight is None else {"sample_weight": weight}))

@@ -1,7 +1,5 @@
 """Pairs a model's outputs with their targets, for losses and metrics alike."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

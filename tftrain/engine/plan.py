@@ -1,7 +1,5 @@
 """How to run a step. The choice reads the graph, the shapes and the device, never a clock."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,17 +15,7 @@ MAX_XLA_FORMS = 3
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv")
 # XLA lacks these, or drops them without a word.
-_NOT_IN_XLA = (
-    "PyFunc",
-    "EagerPyFunc",
-    "Print",
-    "CheckNumerics",
-    "Lookup",
-    "String",
-    "Ragged",
-    "Write",
-    "DenseToDense",
-)
+_NOT_IN_XLA = ("PyFunc", "EagerPyFunc", "Print", "CheckNumerics", "Lookup", "String", "Ragged", "Write", "DenseToDense")
 _CHECKS_OF_KERAS = ("SparseSoftmaxCrossEntropyWithLogits", "assert_broadcastable", metrics.SCOPE)
 
 

@@ -1,7 +1,5 @@
 """The learning rate: `schedule(epoch) * scale`, where a write from outside changes `scale`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """One device or many behind one interface, so that the steps are written once."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Runs many steps in one call from Python, compiled as the plan says."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple

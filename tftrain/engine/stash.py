@@ -1,7 +1,5 @@
 """Undoing changes to variables."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Applies gradients through one optimizer, also to layers that it was not built for."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any

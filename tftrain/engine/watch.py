@@ -1,7 +1,5 @@
 """Notices when a Python value that a step reads has changed. A trace holds such values as constants."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dis

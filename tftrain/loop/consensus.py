@@ -1,7 +1,5 @@
 """What all workers decide together: how many steps come next, and whether to stop."""
 
-from __future__ import annotations
-
 import math
 import time
 from typing import NamedTuple

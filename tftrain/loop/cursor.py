@@ -1,7 +1,5 @@
 """Opens a call's data at the place where the run stands."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 

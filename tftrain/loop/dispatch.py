@@ -1,7 +1,5 @@
 """Hands steps to the compiled loop, about a quarter of a second of them at a time."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

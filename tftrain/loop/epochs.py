@@ -1,7 +1,5 @@
 """The whole order of events. An epoch goes: steps, validation, callbacks, history, weights, state, pruning."""
 
-from __future__ import annotations
-
 from tftrain.data.feed import Feed
 from tftrain.errors import warn
 from tftrain.loop import evaluation, phase, training

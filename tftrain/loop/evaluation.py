@@ -1,7 +1,5 @@
 """One pass of `val_step`, as a validation or on its own. It leaves every variable as it was."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 

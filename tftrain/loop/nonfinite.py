@@ -1,7 +1,5 @@
 """What the guard's records mean for the run, and the error that tells the user."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tftrain.data.batches import Batch, named_leaves

@@ -1,7 +1,5 @@
 """A run together with its folder, its data and its listeners, and the one status that says what is safe to do."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import json

@@ -1,7 +1,5 @@
 """A phase: the stretch from `on_train_begin` to `on_train_end`, which may span several calls."""
 
-from __future__ import annotations
-
 import math
 
 from tftrain.loop.open_run import OpenRun, Status

@@ -1,7 +1,5 @@
 """One pass over the training data, in dispatches of steps, with all that has to happen between two of them."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

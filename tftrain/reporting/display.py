@@ -1,7 +1,5 @@
 """Progress on the screen: a bar in a terminal, plain lines in a file or pipe, one live panel in a notebook."""
 
-from __future__ import annotations
-
 import base64
 import html
 import sys
@@ -78,13 +76,7 @@ class Bar(Display):
     def start(self, title: str, position: int, length: int | None) -> None:
         self.close()
         self._bar = tqdm(
-            desc=title,
-            total=length,
-            initial=position,
-            unit="step",
-            file=sys.stdout,
-            leave=False,
-            dynamic_ncols=True,
+            desc=title, total=length, initial=position, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True
         )
 
     def update(self, position: int, logs: Mapping[str, float]) -> None:

@@ -56,11 +56,7 @@ class LossHistory(keras.callbacks.Callback):
         return {"folder": self._folder if self._claimed else None, **lists}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.losses[:], self.val_loss[:], self._epochs[:] = (
-            state["losses"],
-            state["val_loss"],
-            state["epochs"],
-        )
+        self.losses[:], self.val_loss[:], self._epochs[:] = (state["losses"], state["val_loss"], state["epochs"])
         if state["folder"] is not None:
             self._folder, self._claimed = Path(state["folder"]).name, True
 

@@ -1,7 +1,5 @@
 """Passes what happens in a run on to the screen, the text log and TensorBoard."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """TensorBoard event files that can be cut back to a saved state, so that a resumed run is one curve."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import time

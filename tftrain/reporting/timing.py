@@ -1,7 +1,5 @@
 """Where the time goes."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator
@@ -11,16 +9,10 @@ _REMEDIES = {
         "waiting for data",
         "Load in parallel (workers= of a PyDataset, num_parallel_calls= in tf.data), or cache the batches.",
     ),
-    "callbacks": (
-        "callbacks",
-        "Do their work less often, and avoid batch hooks, which cost a call each step.",
-    ),
+    "callbacks": ("callbacks", "Do their work less often, and avoid batch hooks, which cost a call each step."),
     "validation": ("validation", "Validate on fewer batches with val_steps=, or less often."),
     "saving": ("saving", "Save less often (every_steps=, longer epochs), or to a faster disk."),
-    "tracing": (
-        "tracing",
-        "Keep the same loss and optimizer from epoch to epoch, and pad batches to one shape.",
-    ),
+    "tracing": ("tracing", "Keep the same loss and optimizer from epoch to epoch, and pad batches to one shape."),
 }
 _WORTH_A_WORD_SECONDS = 0.5
 

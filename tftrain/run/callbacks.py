@@ -1,7 +1,5 @@
 """Calls Keras callbacks as `Model.fit` does, and saves and restores their state."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy

@@ -1,7 +1,5 @@
 """The averaged or best weights that a model ends a phase with, beside those that training goes on from."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """`freeze={layer: epoch}`: layers that are frozen until an epoch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

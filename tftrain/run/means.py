@@ -1,7 +1,5 @@
 """The running means of what the steps of a pass log."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Which logged value makes the best weights, and whether each value should rise or fall."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The options of a trainer, checked as they come in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any

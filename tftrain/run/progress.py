@@ -1,7 +1,5 @@
 """Where a run stands. Only its own methods change it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What one call asks for: its data, its limits, and how it finds its run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A run in memory: what it trains, with which options, and how far it has come."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What a run was given, as the JSON that `config.json` holds and that a resume compares."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import platform

@@ -1,7 +1,5 @@
 """Writes that leave either the old file or the whole new one."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """The Keras 2 layout of a weights file, which `model.load_weights` reads on Keras 2 and 3."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Vocabularies and bin boundaries, without which a model's weights mean something else."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """A state of an earlier format, as one of the present format."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

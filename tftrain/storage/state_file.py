@@ -1,7 +1,5 @@
 """The state file: a JSON header, raw arrays and a checksum. docs/files.md describes it."""
 
-from __future__ import annotations
-
 import json
 import math
 import struct

@@ -105,11 +105,7 @@ def _require_weights(model: Model) -> list[Any]:
 def _layers(model: Model) -> Iterator[tuple[str, list[Any], list[Any]]]:
     """For each group of the layout: its name, its weights in Keras's order, and in the stable order."""
     for layer in model.layers:
-        yield (
-            layer.name,
-            [*layer.trainable_weights, *layer.non_trainable_weights],
-            compat.stable_weights(layer),
-        )
+        yield (layer.name, [*layer.trainable_weights, *layer.non_trainable_weights], compat.stable_weights(layer))
     yield hdf5.TOP_LEVEL, compat.own_weights(model), compat.own_weights(model)
     if held := compat.module_weights(model):
         yield hdf5.MODULES, held, held
@@ -141,11 +137,7 @@ def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[
             if hdf5.has_layout(file):
                 return _read_groups(model, hdf5.read(file), by_name, skip_mismatch)
     elif zipfile.is_zipfile(path):
-        with (
-            zipfile.ZipFile(path) as archive,
-            archive.open("model.weights.h5") as inner,
-            h5py.File(inner) as file,
-        ):
+        with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as inner, h5py.File(inner) as file:
             hdf5.refuse_links(file)
     else:
         raise ValueError("it is not an HDF5, .keras or .npz file, or it is damaged")

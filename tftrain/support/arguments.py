@@ -1,7 +1,5 @@
 """Checks of single arguments. Each error names the argument, what came and what is expected."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

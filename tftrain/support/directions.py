@@ -1,7 +1,5 @@
 """Whether a logged value should rise or fall, as far as its name tells."""
 
-from __future__ import annotations
-
 import re
 
 _FALLING = "loss losses error errors err entropy hinge divergence poisson cosh perplexity mae mse rmse mape msle"

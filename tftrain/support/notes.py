@@ -1,7 +1,5 @@
 """What tftrain remembers of a user's model, layer or data. It lives on that object, and goes with it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

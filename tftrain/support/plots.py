@@ -1,7 +1,5 @@
 """Figures, drawn without pyplot so that matplotlib's backend and open figures stay as they are."""
 
-from __future__ import annotations
-
 import importlib.util
 import io
 from collections.abc import Mapping, Sequence

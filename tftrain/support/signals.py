@@ -1,7 +1,5 @@
 """Turns Ctrl-C and SIGTERM into a request that the loop honours at its next consistent point."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Nested values as JSON plus a list of arrays, so that storing or sending them needs no pickle."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
