@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Without cached bytecode, each import of TensorFlow takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rest lint benchmark
+.PHONY: demo test test-rest lint reference benchmark
 
 demo: $(VENV)/has-demo
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(VENV)/has-lint
+	$(BIN)/python docs/make_reference.py
 
 benchmark: $(VENV)/has-demo
 	$(BIN)/python -m benchmarks.speed

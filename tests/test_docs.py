@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import tensorflow as tf
 
 import tftrain
-from tests.helpers import ROOT, SPARSE, keras, layers, net, python, same_bits, samples, sgd
+from docs import make_reference
+from tests.helpers import ROOT, SPARSE, keras, layers, net, python, same_bits, samples, sgd, trainer
+from tftrain.engine import plan
 
 pytestmark = pytest.mark.once
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -20,13 +23,20 @@ SAMPLES = [
 ]
 
 
-def given():
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("done")
+    return folder, trainer(net(0, False), SPARSE, run_dir=folder).fit(samples(), samples(), epochs=2)
+
+
+def given(history):
     """What the manual says that its samples take as given."""
-    inputs = keras.Input((4,))
+    inputs, model = keras.Input((4,)), net(0, False)
     x = samples(8)[0]
     return {
         **{"tftrain": tftrain, "tf": tf, "keras": keras, "fit_one_epoch": tftrain.fit_one_epoch},
-        **{"model": net(), "loss": SPARSE, "train": samples(32), "val": samples(16, 1), "optimizer": sgd()},
+        **{"model": model, "loss": SPARSE, "train": samples(32), "val": samples(16, 1), "optimizer": sgd()},
+        **{"trainer": tftrain.Trainer(model, SPARSE, "sgd", run_dir="runs/new"), "history": history},
         "net": keras.Model(inputs, [layers.Dense(1)(inputs) for _ in range(3)]),
         "gen": [(x, x[:, :1], x[:, 1:2], x[:, 2:3])] * 2,
         "head_loss": lambda y, output: tf.square(y - output)[:, 0],
@@ -34,9 +44,12 @@ def given():
 
 
 @pytest.mark.parametrize(("code", "stands_alone"), SAMPLES)
-def test_a_sample_runs(code, stands_alone):
+def test_a_sample_runs(code, stands_alone, finished_run, monkeypatch):
+    if not stands_alone:  # XLA would take most of the time, and has tests of its own.
+        monkeypatch.setattr(plan, "choose", lambda *_: (plan.GRAPH, "a sample"))
+    shutil.copytree(finished_run[0], "runs/done")
     Path("sample.py").write_text(code)  # AutoGraph reads the source.
-    names = {} if stands_alone else given()
+    names = {} if stands_alone else given(finished_run[1])
     before = {name: (names[name], names[name].get_weights()) for name in ("model", "net") if name in names}
     exec(compile(code, "sample.py", "exec"), names)
     for name, (model, weights) in before.items():
@@ -48,12 +61,18 @@ def test_a_sample_runs(code, stands_alone):
     assert all(np.isfinite(value).all() for value in names["model"].get_weights())
 
 
-def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs/reference.md").read_text("utf-8")
-    names = [*tftrain.__all__, *tftrain.schedules.__all__, *inspect.signature(tftrain.Trainer).parameters]
-    for holder in (tftrain.Trainer, tftrain.History(), tftrain.Saving()):
-        names += [name for name in dir(holder) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+def test_the_reference_is_current():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "Run `make reference`."
+
+
+def test_every_public_name_describes_its_arguments_and_has_an_example():
+    lacking = []
+    for name, value in make_reference.public_names():
+        text, _, example = (inspect.getdoc(value) or "").partition("Example:")
+        wanted = [parameter.name for parameter in make_reference.parameters(value) or ()]
+        lacking += [f"{name}: {word}" for word in wanted if not re.search(rf"\b{word}[:`]", text)]
+        lacking += [name] * (not text or not (example or isinstance(value, property)))
+    assert lacking == []
 
 
 def test_links_between_pages_lead_somewhere():

@@ -22,40 +22,25 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "BatchViewer",
-    "CheckpointError",
-    "DataError",
-    "History",
-    "LossHistory",
-    "NonFiniteError",
-    "Saving",
-    "Trainer",
-    "TrainingError",
-    "check",
-    "enable_memory_growth",
-    "find_lr",
-    "fit_one_epoch",
-    "load_weights",
-    "resume",
-    "save_weights",
-    "schedules",
-]
-
 # Imported on first use, so that reading a history does not import TensorFlow.
 _HOMES = {
-    "BatchViewer": "reporting.viewer",
+    "Trainer": "trainer",
+    "fit_one_epoch": "classic",
+    "resume": "classic",
     "LossHistory": "reporting.loss_history",
     "Saving": "storage.saving",
-    "Trainer": "trainer",
-    "check": "diagnostics.preflight",
-    "enable_memory_growth": "engine.replicas",
-    "find_lr": "diagnostics.range_test",
-    "fit_one_epoch": "classic",
-    "load_weights": "storage.weights",
-    "resume": "classic",
     "save_weights": "storage.weights",
+    "load_weights": "storage.weights",
+    "BatchViewer": "reporting.viewer",
+    "check": "diagnostics.preflight",
+    "find_lr": "diagnostics.range_test",
+    "enable_memory_growth": "engine.replicas",
 }
+__all__ = [  # noqa: RUF022  (The reference has them in this order.)
+    "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",
+    "load_weights", "BatchViewer", "check", "find_lr", "enable_memory_growth", "TrainingError", "DataError",
+    "CheckpointError", "NonFiniteError",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

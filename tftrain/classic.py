@@ -25,9 +25,7 @@ from tftrain.support.types import Logs, StrPath
 from tftrain.trainer import Trainer
 
 _ORDER = "net, multiloss, loss_history, optimizer, epoch, epoch_step, epoch_step_val, gen, gen_val, Epoch"
-_WORDING = Wording(
-    "gen", "gen_val", "data", "epoch_step", "epoch_step_val", "Epoch", "run from epoch 0", "begin a new phase"
-)
+_WORDING = Wording("gen", "gen_val", "epoch_step", "epoch_step_val", "Epoch", "run from epoch 0", "begin a new phase")
 _DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(Trainer).parameters.items()
@@ -61,9 +59,17 @@ def _run_of(net: Model, folder: Path | None, fresh: bool = False) -> _ClassicRun
 
 
 def resume(net: Model, save_dir: StrPath = "logs") -> int:
-    """Restore the weights of the run in `save_dir`, and return the epoch to go on from; 0 for a new run.
+    """Restores the weights of a run of `fit_one_epoch`, and returns the epoch to go on from, or 0 for a new run.
 
     The next `fit_one_epoch` restores the rest.
+
+    Args:
+        net: The model.
+        save_dir: The run's folder.
+
+    Example:
+        for epoch in range(tftrain.resume(model, "logs"), 2):
+            tftrain.fit_one_epoch(model, loss, None, optimizer, epoch, None, None, train, None, 2)
     """
     folder = arguments.path("save_dir", save_dir)
     run = _run_of(net, folder, fresh=True)
@@ -101,9 +107,28 @@ def fit_one_epoch(
     val_every: int | None = None,
     **options: Any,
 ) -> Logs:
-    """Train epoch `epoch`, counted from 0, of `Epoch`; validate, save, and return the logs.
+    """Trains, validates and saves one epoch, and returns its logs. Successive calls continue one run.
 
-    Successive calls continue one run. `options` are those of `Trainer`, without `run_dir`.
+    Args:
+        net: The model.
+        multiloss: Any `loss` of `Trainer`.
+        loss_history: A callback, such as a `LossHistory`, or `None`.
+        optimizer: A Keras optimizer or its name.
+        epoch: The epoch to train, from 0.
+        epoch_step: Its batches, or `None` for all of finite data.
+        epoch_step_val: Those of the validation, likewise.
+        gen: The training data, of any kind that `Trainer.fit` takes.
+        gen_val: The validation data, or `None`.
+        Epoch: The epoch at which this phase ends.
+        save_dir: The run's folder. `None` writes nothing.
+        save_period: The epochs between two files named by loss. A phase's last epoch always has one.
+        batch_size: As in `Trainer.fit`, like `shuffle` and `val_every`.
+        **options: Those of `Trainer`, but for `run_dir`.
+
+    Example:
+        loss_history = tftrain.LossHistory("logs")
+        for epoch in range(2):
+            logs = tftrain.fit_one_epoch(model, loss, loss_history, optimizer, epoch, None, None, train, val, 2)
     """
     if "run_dir" in options:
         raise TypeError("fit_one_epoch names its folder save_dir, not run_dir.")
@@ -113,19 +138,10 @@ def fit_one_epoch(
     try:
         epoch, Epoch = arguments.count("epoch", epoch, 0), arguments.count("Epoch", Epoch)
         request = Request(
-            train=gen,
-            val=gen_val,
-            steps=epoch_step,
-            val_steps=None if gen_val is None else epoch_step_val,
-            epochs=Epoch,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            val_every=val_every,
-            save_period=save_period,
-            one_epoch=True,
-            ignore_extras=True,
-            wording=_WORDING,
-        )
+            train=gen, val=gen_val, steps=epoch_step, val_steps=None if gen_val is None else epoch_step_val,
+            epochs=Epoch, batch_size=batch_size, shuffle=shuffle, val_every=val_every, save_period=save_period,
+            one_epoch=True, ignore_extras=True, wording=_WORDING,
+        )  # fmt: skip
         first_callback = callbacks.checked(loss_history)
     except TypeError as error:
         raise TypeError(f"{error} The order is {_ORDER}.") from None

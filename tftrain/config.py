@@ -15,14 +15,8 @@ from tftrain.run.options import Options
 from tftrain.storage.saving import Saving
 from tftrain.support import arguments
 
-_KEYS = (
-    *(field.name for field in dataclasses.fields(Options) if field.default is dataclasses.MISSING),
-    "loss",
-    "optimizer",
-    "parent_dir",
-    "name",
-    "pretrained",
-)
+_OPTIONS = [field.name for field in dataclasses.fields(Options) if field.default is dataclasses.MISSING]
+_KEYS = (*_OPTIONS, "loss", "optimizer", "parent_dir", "name", "pretrained")
 _SCHEDULES = ("constant", "cosine", "exponential", "one_cycle", "piecewise", "warmup")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # Keras takes some of these through **kwargs, where a signature does not show them.
@@ -96,9 +90,8 @@ def _optimizer(entry: Mapping[str, Any]) -> Any:
     kind, parameters = _named("optimizer", entry, known)
     if "lr" in parameters and "learning_rate" not in parameters:
         parameters["learning_rate"] = parameters.pop("lr")
-    arguments.known_keys(
-        f"parameter of {kind.__name__}:", parameters, {*_parameters(kind.__init__), *_OF_EVERY_OPTIMIZER}
-    )
+    accepted = {*_parameters(kind.__init__), *_OF_EVERY_OPTIMIZER}
+    arguments.known_keys(f"parameter of {kind.__name__}:", parameters, accepted)
     return kind(**parameters)
 
 

@@ -10,22 +10,52 @@ from types import FrameType
 
 
 class TrainingError(Exception):
-    """The base class of tftrain's errors."""
+    """The base class of tftrain's errors. Bad arguments raise `TypeError` or `ValueError` instead.
+
+    Example:
+        try:
+            trainer.restore("missing.h5")
+        except tftrain.TrainingError as error:
+            print(error)
+    """
 
 
 class DataError(TrainingError, ValueError):
-    """The data cannot be trained on as it was given."""
+    """The data cannot be trained on as it was given. It is also a `ValueError`.
+
+    Example:
+        try:
+            trainer.fit([], epochs=1)
+        except tftrain.DataError as error:
+            print(error)
+    """
 
 
 class CheckpointError(TrainingError):
-    """A weights file, a state or a run folder cannot be read or written."""
+    """A weights file, a state or a run's folder cannot be read or written.
+
+    Example:
+        try:
+            tftrain.History.read("missing")
+        except tftrain.CheckpointError as error:
+            print(error)
+    """
 
 
 class NonFiniteError(TrainingError):
-    """A batch gave a non-finite loss or gradient. That batch changed nothing.
+    """A batch gave a loss, gradient or update that is not finite. That batch changed nothing.
 
-    `epoch` and `step` count from 1, and `step` counts over the whole run. `batch_path` is the saved
-    batch, or None without a run folder.
+    Args:
+        message: What was not finite, and the remedy.
+        epoch: The epoch, from 1. Like the next two, it is kept as an attribute.
+        step: The step within the whole run, from 1.
+        batch_path: The `.npz` file with the batch, or `None` without a run's folder.
+
+    Example:
+        try:
+            trainer.fit((train[0] * float("nan"), train[1]), epochs=1)
+        except tftrain.NonFiniteError as error:
+            print(error.step)
     """
 
     def __init__(self, message: str, epoch: int = 0, step: int = 0, batch_path: Path | None = None) -> None:

@@ -25,10 +25,16 @@ Columns = dict[str, list[float]]
 
 
 class History:
-    """What a run logged.
+    """What a run logged. It needs no TensorFlow.
 
-    `history` maps each name to one value an epoch, NaN where an epoch did not log it. `epoch` lists the
-    epochs, from 0. `validations` has a "step" list and one list a name for the validations of `val_every`.
+    Attributes:
+        history: For each name, one value an epoch. It is NaN where an epoch did not log it.
+        epoch: The epochs, from 0.
+        validations: The values of `val_every` by name, with a list of their `"step"`.
+        monitor: The name and the mode that make the run's best weights.
+
+    Example:
+        print(history.history["val_loss"], history.epoch)
     """
 
     def __init__(self) -> None:
@@ -39,7 +45,14 @@ class History:
 
     @classmethod
     def read(cls, run_dir: StrPath) -> History:
-        """The history of a run folder, or of one CSV file, such as a `CSVLogger`'s. The run may be going on."""
+        """Reads the history of a run, which may still be going on.
+
+        Args:
+            run_dir: The run's folder, or one CSV file, such as a `CSVLogger`'s.
+
+        Example:
+            history = tftrain.History.read("runs/done")
+        """
         path = arguments.path("run_dir", run_dir)
         history = cls()
         history.history = _read_csv(path / HISTORY_FILE if path.is_dir() else path, "epoch")
@@ -52,7 +65,15 @@ class History:
 
     @staticmethod
     def compare(runs: Mapping[str, Any] | Sequence[Any], name: str = "val_loss") -> Any:
-        """A matplotlib figure of one value over several runs: histories or folders, listed or labelled."""
+        """Returns a matplotlib figure of one value over several runs.
+
+        Args:
+            runs: Histories or folders, in a list or by their labels.
+            name: The logged value.
+
+        Example:
+            figure = tftrain.History.compare({"this run": history, "on disk": "runs/done"}, "loss")
+        """
         if not isinstance(runs, Mapping):
             runs = {f"run {i + 1}" if isinstance(r, History) else str(r): r for i, r in enumerate(runs)}
         curves: plots.Curves = {}
@@ -63,7 +84,15 @@ class History:
         return plots.panels({name: curves})
 
     def best_epoch(self, name: str | None = None, mode: str | None = None) -> int | None:
-        """The epoch, from 0, with the best finite value of `name`; by default the run's monitor."""
+        """Returns the epoch, from 0, with the best finite value, or `None` if there is none.
+
+        Args:
+            name: The logged value. By default it is the run's monitor.
+            mode: `"min"` or `"max"`. By default the name decides.
+
+        Example:
+            print(history.best_epoch("val_loss"))
+        """
         if name is None and self.monitor:
             name, mode = self.monitor[0], mode or self.monitor[1]
         name = name or ("val_loss" if "val_loss" in self.history else "loss")
@@ -75,7 +104,14 @@ class History:
         return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
 
     def plot(self, path: StrPath | None = None) -> Any:
-        """A matplotlib figure of the losses, metrics and rate, with the best epoch marked."""
+        """Returns a matplotlib figure of the losses, the metrics and the rate, with the best epoch marked.
+
+        Args:
+            path: A file to save it to.
+
+        Example:
+            history.plot("curves.png")
+        """
         if not self.epoch:
             raise ValueError("This history has no finished epoch to plot.")
         epochs = [epoch + 1 for epoch in self.epoch]
@@ -89,7 +125,11 @@ class History:
         return figure
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame, indexed by the epoch from 1 as in `history.csv`."""
+        """Returns a pandas DataFrame, indexed by the epoch from 1 as in `history.csv`.
+
+        Example:
+            print(history.to_frame().loc[1, "loss"])
+        """
         import pandas
 
         return pandas.DataFrame(self.history, index=pandas.Index([e + 1 for e in self.epoch], name="epoch"))

@@ -1,4 +1,8 @@
-"""Learning-rate schedules: pure functions of the epoch, counted from 0, that multiply with `*`."""
+"""Learning-rate schedules: functions of the epoch, counted from 0, for `Trainer(schedule=)`.
+
+Example:
+    schedule = tftrain.schedules.cosine(0.01, epochs=30) * tftrain.schedules.warmup(3)
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,13 @@ _Function = Callable[[float], float]
 
 @dataclass(frozen=True, repr=False)
 class Schedule:
-    """A function `epoch -> rate`. Multiply it by a number, a schedule or any such function."""
+    """What the functions of this module return: a function `epoch -> rate`.
+
+    Multiply it by a number, a schedule or any such function.
+
+    Example:
+        assert (0.5 * tftrain.schedules.constant(0.2))(7) == 0.1
+    """
 
     _function: _Function
     _text: str
@@ -27,9 +37,8 @@ class Schedule:
 
     def __mul__(self, other: _Function | float) -> Schedule:
         factor = _as_schedule(other)
-        return Schedule(
-            lambda epoch: self(epoch) * factor(epoch), f"{self} * {factor}", self.every_step or factor.every_step
-        )
+        every_step = self.every_step or factor.every_step
+        return Schedule(lambda epoch: self(epoch) * factor(epoch), f"{self} * {factor}", every_step)
 
     def __rmul__(self, other: _Function | float) -> Schedule:
         return _as_schedule(other) * self
@@ -51,20 +60,43 @@ def _half_cosine(start: float, end: float, fraction: float) -> float:
 
 
 def constant(lr: float) -> Schedule:
-    """`lr` at every epoch."""
+    """The same rate at every epoch.
+
+    Args:
+        lr: The rate.
+
+    Example:
+        assert tftrain.schedules.constant(0.1)(5) == 0.1
+    """
     lr = arguments.number("lr", lr)
     return Schedule(lambda epoch: lr, f"constant({lr})")
 
 
 def exponential(lr: float, rate: float, every: int = 1) -> Schedule:
-    """`lr * rate ** floor(epoch / every)`: the first drop is at epoch `every`."""
+    """`lr * rate ** floor(epoch / every)`, so the first drop is at epoch `every`.
+
+    Args:
+        lr: The first rate.
+        rate: The factor of each drop.
+        every: The epochs between two drops.
+
+    Example:
+        assert tftrain.schedules.exponential(1.0, 0.5, every=10)(25) == 0.25
+    """
     lr, rate = arguments.number("lr", lr), arguments.number("rate", rate, positive=True)
     period = arguments.number("every", every, positive=True)
     return Schedule(lambda epoch: lr * rate ** (epoch // period), f"exponential({lr}, {rate}, {period:g})")
 
 
 def piecewise(values: Mapping[float, float]) -> Schedule:
-    """Each value holds from its epoch, inclusive, until the next. Epoch 0 must be there."""
+    """Each value holds from its epoch, inclusive, until the next.
+
+    Args:
+        values: `{first_epoch: value}`. Epoch 0 must be there.
+
+    Example:
+        assert tftrain.schedules.piecewise({0: 0.1, 30: 0.01})(30) == 0.01
+    """
     if not isinstance(values, Mapping):
         raise TypeError(f"piecewise takes {{first_epoch: value}}; got {arguments.describe(values)}.")
     table = {
@@ -79,20 +111,48 @@ def piecewise(values: Mapping[float, float]) -> Schedule:
 
 
 def cosine(lr: float, epochs: float, final: float = 0.0) -> Schedule:
-    """`final + (lr - final) * (1 + cos(pi * epoch / epochs)) / 2`, and `final` from `epochs` on."""
+    """`final + (lr - final) * (1 + cos(pi * epoch / epochs)) / 2`, and `final` from `epochs` on.
+
+    Args:
+        lr: The first rate.
+        epochs: The length of the decay.
+        final: The last rate.
+
+    Example:
+        assert tftrain.schedules.cosine(1.0, epochs=10)(5) == 0.5
+    """
     lr, final = arguments.number("lr", lr), arguments.number("final", final)
     epochs = arguments.number("epochs", epochs, positive=True)
     return Schedule(lambda epoch: _half_cosine(lr, final, epoch / epochs), f"cosine({lr}, {epochs}, {final})")
 
 
 def warmup(epochs: float, start: float = 0.1) -> Schedule:
-    """A factor: `start + (1 - start) * epoch / epochs`, and 1 from `epochs` on."""
+    """A factor for another schedule: `start + (1 - start) * epoch / epochs`, and 1 from `epochs` on.
+
+    Args:
+        epochs: The length of the rise.
+        start: The first factor.
+
+    Example:
+        assert tftrain.schedules.warmup(4, start=0)(1) == 0.25
+    """
     epochs, start = arguments.number("epochs", epochs, positive=True), arguments.number("start", start)
     return Schedule(lambda epoch: start + (1 - start) * min(epoch / epochs, 1.0), f"warmup({epochs}, {start})")
 
 
 def one_cycle(lr: float, epochs: float, peak: float = 0.3, start: float = 0.04, end: float = 1e-4) -> Schedule:
-    """Half a cosine from `lr * start` up to `lr` at `peak * epochs`, then another down to `lr * end`."""
+    """Half a cosine from `lr * start` up to `lr` at `peak * epochs`, then another down to `lr * end`.
+
+    Args:
+        lr: The highest rate.
+        epochs: The length of the cycle.
+        peak: The fraction of it at which the rate is highest.
+        start: The first rate, as a fraction of `lr`.
+        end: The last rate, as a fraction of `lr`.
+
+    Example:
+        assert tftrain.schedules.one_cycle(0.1, epochs=10)(3) == 0.1
+    """
     lr, epochs = arguments.number("lr", lr), arguments.number("epochs", epochs, positive=True)
     start, end = arguments.number("start", start), arguments.number("end", end)
     if arguments.number("peak", peak, positive=True) >= 1:
@@ -108,6 +168,13 @@ def one_cycle(lr: float, epochs: float, peak: float = 0.3, start: float = 0.04, 
 
 
 def per_step(schedule: _Function) -> Schedule:
-    """The same schedule, applied before every step at `epoch + batch / batches_per_epoch`."""
+    """The same schedule, applied before every step at `epoch + batch / batches_per_epoch`.
+
+    Args:
+        schedule: Any function `epoch -> rate`.
+
+    Example:
+        assert tftrain.schedules.per_step(tftrain.schedules.warmup(1, start=0))(0.5) == 0.5
+    """
     inner = _as_schedule(schedule)
     return Schedule(inner, f"per_step({inner})", every_step=True)

@@ -28,9 +28,39 @@ from tftrain.support.types import RateFunction, StrPath
 
 
 class Trainer(Steps):
-    """Trains a Keras model. docs/reference.md describes each option.
+    """Trains a Keras model, and saves the run so that the same code goes on from where it was stopped.
 
-    Subclasses may override `compute_loss`, `train_step` and `val_step`.
+    A subclass may override `compute_loss`, `train_step` and `val_step`.
+
+    Args:
+        model: A Keras model. It need not be compiled.
+        loss: A Keras loss or its name; a list or dict of those, one for each output; a function
+            `(y, prediction)`; `"output"` if the model returns its loss; or `None` for the model's own.
+        optimizer: A Keras optimizer or its name. By default it is the compiled one.
+        metrics: Keras metrics, their names, `"top5"` and the like, or functions `(y, prediction)`.
+        weighted_metrics: Metrics that use the sample weights.
+        loss_weights: A factor for each output, or for each part of the loss.
+        schedule: A function `epoch -> rate`, such as those of `tftrain.schedules`.
+        callbacks: Keras callbacks.
+        run_dir: The folder for the weights, the history and the state. `None` writes nothing.
+        saving: What to write there, and what to keep.
+        seed: Fixes the order of the data and the model's random layers.
+        unpack: A function from your batch to `(x, y)` or `(x, y, sample_weight)`.
+        regularize: Whether to add `model.losses` to the loss.
+        accumulate: The number of batches for one update.
+        freeze: `{layer or its name: the epoch from which it trains}`.
+        on_nan: Whether to `"raise"` on a batch that is not finite, or to `"skip"` it.
+        jit: `"auto"` chooses between XLA (`True`) and a plain graph (`False`). `"eager"` is for debugging.
+        verbose: `"auto"` suits the terminal or notebook, `2` prints plain lines, and `0` nothing.
+        log_every: The number of steps between two lines of `train.log`.
+        tensorboard: Whether to write event files into `run_dir`.
+        profile: The first and last step, from 1, to record for TensorBoard's profiler.
+        read_ahead: `False` reads the data in the caller's thread, rather than in the background.
+
+    Example:
+        trainer = tftrain.Trainer(model, loss, "adam", metrics=["accuracy"], run_dir="runs/first")
+        history = trainer.fit(train, val, epochs=3)
+        print(trainer.epoch, trainer.step, trainer.plan, trainer.timings)
     """
 
     def __init__(
@@ -60,26 +90,11 @@ class Trainer(Steps):
         read_ahead: bool = True,
     ) -> None:
         options = Options(
-            metrics=metrics,
-            weighted_metrics=weighted_metrics,
-            loss_weights=loss_weights,
-            schedule=schedule,
-            callbacks=callbacks,
-            run_dir=run_dir,
-            saving=saving,
-            seed=seed,
-            unpack=unpack,
-            regularize=regularize,
-            accumulate=accumulate,
-            freeze=freeze,
-            on_nan=on_nan,
-            jit=jit,
-            verbose=verbose,
-            log_every=log_every,
-            tensorboard=tensorboard,
-            profile=profile,
-            read_ahead=read_ahead,
-        )
+            metrics=metrics, weighted_metrics=weighted_metrics, loss_weights=loss_weights, schedule=schedule,
+            callbacks=callbacks, run_dir=run_dir, saving=saving, seed=seed, unpack=unpack, regularize=regularize,
+            accumulate=accumulate, freeze=freeze, on_nan=on_nan, jit=jit, verbose=verbose, log_every=log_every,
+            tensorboard=tensorboard, profile=profile, read_ahead=read_ahead,
+        )  # fmt: skip
         if not isinstance(model, keras.Model):
             raise TypeError(
                 f"model must be a Keras model; got {arguments.describe(model)}. The order is model, loss, "
@@ -91,7 +106,17 @@ class Trainer(Steps):
 
     @classmethod
     def from_config(cls, model: Model, settings: Mapping[str, Any], **objects: Any) -> Trainer:
-        """A trainer from plain values, as read from JSON or YAML. `objects` adds those that are not plain."""
+        """Makes a trainer from plain values, as read from JSON or YAML.
+
+        Args:
+            model: A Keras model.
+            settings: The arguments of `Trainer` by name, and `parent_dir`, `name` and `pretrained`.
+            **objects: Further arguments that are not plain values, such as callbacks.
+
+        Example:
+            settings = {"loss": loss, "optimizer": {"name": "SGD", "momentum": 0.9}, "saving": {"keep_best": 2}}
+            trainer = tftrain.Trainer.from_config(model, settings, callbacks=[keras.callbacks.EarlyStopping()])
+        """
         given, pretrained = config.trainer_arguments({**settings, **objects})
         trainer = cls(model, **given)
         folder = trainer._open_run.saver.folder
@@ -102,7 +127,17 @@ class Trainer(Steps):
         return trainer
 
     def register(self, name: str, model: Layer | None = None, optimizer: Optimizer | None = None) -> None:
-        """Make another model or layer, another optimizer, or both part of the run, for a custom step."""
+        """Makes another model, another optimizer or both part of the run, so that a custom step may train with them.
+
+        Args:
+            name: What the state calls them.
+            model: A built Keras model or layer.
+            optimizer: A Keras optimizer.
+
+        Example:
+            critic = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+            trainer.register("critic", critic, keras.optimizers.Adam())
+        """
         if not isinstance(name, str) or name in (*self._learner.models, *self._learner.updaters):
             raise ValueError(f"register needs a new name; got {arguments.describe(name)}.")
         if self._open_run.status is not Status.CLOSED:
@@ -131,21 +166,30 @@ class Trainer(Steps):
         max_time: float | None = None,
         resume: bool | StrPath = True,
     ) -> History:
-        """Train until the run has `epochs` epochs or `max_steps` steps, or this call `max_time` seconds."""
+        """Trains until the first limit is reached, and returns the `History` of the whole run.
+
+        Args:
+            train: Arrays `(x, y)`, a `tf.data.Dataset`, a `PyDataset`, an iterable of batches, or a function
+                `epoch -> one of those`.
+            val: Validation data of the same kinds.
+            epochs: The total for the run, with those of earlier calls.
+            batch_size: For arrays. It may be `{first_epoch: size}`.
+            shuffle: Whether arrays get a new order each epoch.
+            steps: The batches of one epoch. By default they are all that the data has.
+            val_steps: The batches of one validation.
+            val_every: Also validate after every so many steps of the run.
+            max_steps: The total of batches for the run.
+            max_time: The seconds that this call may take.
+            resume: `True` goes on, `False` starts over, and the path of a state goes back to it.
+
+        Example:
+            history = trainer.fit(train, val, epochs=2, batch_size=16)
+        """
         request = Request(
-            train=train,
-            val=val,
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            steps=steps,
-            val_steps=val_steps,
-            val_every=val_every,
-            max_steps=max_steps,
-            max_time=max_time,
-            resume=resume,
+            train=train, val=val, epochs=epochs, batch_size=batch_size, shuffle=shuffle, steps=steps,
+            val_steps=val_steps, val_every=val_every, max_steps=max_steps, max_time=max_time, resume=resume,
             start=self._start_from,
-        )
+        )  # fmt: skip
         if epochs is None and max_steps is None and max_time is None:
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
         loop.train(self._open_run, request)
@@ -164,29 +208,49 @@ class Trainer(Steps):
         val_every: int | None = None,
         resume: bool | StrPath = True,
     ) -> dict[str, float]:
-        """Train the run's next epoch and return its logs. `resume` applies to the first call."""
+        """Trains the run's next epoch, and returns its logs.
+
+        Args:
+            train: As in `fit`, like `val`, `batch_size`, `shuffle`, `steps`, `val_steps` and `val_every`.
+            epochs: The run's total, if it is known. Its last epoch fires `on_train_end`.
+            resume: As in `fit`. It applies to the first call.
+
+        Example:
+            with trainer:
+                for _ in range(trainer.epoch, 2):
+                    logs = trainer.fit_one_epoch(train, val)
+        """
         request = Request(
-            train=train,
-            val=val,
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            steps=steps,
-            val_steps=val_steps,
-            val_every=val_every,
-            resume=self._open_run.status is not Status.CLOSED or resume,
-            start=self._start_from,
-            one_epoch=True,
-        )
+            train=train, val=val, epochs=epochs, batch_size=batch_size, shuffle=shuffle, steps=steps,
+            val_steps=val_steps, val_every=val_every, resume=self._open_run.status is not Status.CLOSED or resume,
+            start=self._start_from, one_epoch=True,
+        )  # fmt: skip
         loop.train(self._open_run, request)
         return self._open_run.last_logs()
 
     def evaluate(self, data: Data, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
-        """The loss and metrics of the model on `data`. It does not disturb a run."""
+        """Returns the loss and the metrics of the model. It needs no optimizer, and does not disturb a run.
+
+        Args:
+            data: Of any kind that `fit` takes.
+            batch_size: For arrays.
+            steps: The number of batches. By default they are all that the data has.
+
+        Example:
+            print(trainer.evaluate(val)["loss"])
+        """
         return evaluation.evaluate(self._open_run, Request(train=data, batch_size=batch_size, steps=steps))
 
     def restore(self, which: StrPath = "best") -> None:
-        """Load weights alone: the run's "best" or "last", a weights file, a state, or a run folder's best."""
+        """Loads weights into the model, and leaves the optimizer and the history as they are.
+
+        Args:
+            which: The run's `"best"` or `"last"`, a weights file, a state, or a run's folder for its best.
+
+        Example:
+            trainer.fit(train, val, epochs=2)
+            trainer.restore("best")
+        """
         path = self._weights_path(which)
         if path.suffix == state_file.SUFFIX:
             state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)))
@@ -195,7 +259,12 @@ class Trainer(Steps):
         self._open_run.final_weights.reset()
 
     def close(self) -> None:
-        """End a run that is driven by `fit_one_epoch`: fire `on_train_end`, and free the folder."""
+        """Ends a run that `fit_one_epoch` drives: fires `on_train_end`, and frees the folder. So does leaving `with`.
+
+        Example:
+            trainer.fit_one_epoch(train)
+            trainer.close()
+        """
         phase.close(self._open_run)
 
     def __enter__(self) -> Trainer:
@@ -210,25 +279,27 @@ class Trainer(Steps):
 
     @property
     def optimizer(self) -> Any:
+        """The main optimizer, or `None`."""
         return self._learner.updaters[""].given if "" in self._learner.updaters else None
 
     @property
     def history(self) -> History:
+        """The `History` of the run."""
         return self._open_run.history
 
     @property
     def epoch(self) -> int | Tensor:
-        """The number of finished epochs; before the first call, of the run in `run_dir`. In a step, a tensor."""
+        """The number of finished epochs; before the first call, in `run_dir`. In a step, a tensor."""
         return self._progress("epoch")
 
     @property
     def step(self) -> int | Tensor:
-        """The number of batches trained on, likewise."""
+        """The number of batches trained on; before the first call, in `run_dir`. In a step, a tensor."""
         return self._progress("step")
 
     @property
     def timings(self) -> dict[str, float]:
-        """Seconds of compute, data, callbacks, validation, saving and tracing; samples; samples a second."""
+        """Seconds of compute, data, callbacks, validation, saving and tracing, with the samples and their rate."""
         return self._open_run.reporter.timings.report()
 
     @property

@@ -68,9 +68,8 @@ def resume(run: Run, reporter: Reporter, saved: Saved, start: Start) -> None:
     progress = saved.state["progress"]
     freezing.apply(run.frozen, progress["epoch"] - (not progress["begun"]))
     changes, given_rate = run.settings.resume(saved.state["settings"]), run.learner.rate.read()
-    differs = saved.state["trainable"] != run.learner.trainable() or any(
-        c.name.startswith("optimizer") for c in changes
-    )
+    new_optimizer = any(change.name.startswith("optimizer") for change in changes)
+    differs = new_optimizer or saved.state["trainable"] != run.learner.trainable()
     new_stage = start.epoch is not None and progress["ended"] and differs
     state.restore(run, saved, main_weights=not start.has_weights, optimizers=not new_stage)
     if new_stage:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tftrain import compat, history
+from tftrain import compat
 from tftrain.checkpoint import state
 from tftrain.checkpoint.writer import Delete, Put, Writer
 from tftrain.compat.types import Variable
+from tftrain.history import as_files
 from tftrain.reporting.reporter import Reporter
 from tftrain.run.run import Run
 from tftrain.storage import atomic, saving, state_file, weights
@@ -70,9 +71,7 @@ class Saver:
 
     def add_history(self) -> None:
         if folder := self._ready_folder():
-            self._records += [
-                Put(folder.path / name, text) for name, text in history.as_files(self._run.history).items()
-            ]
+            self._records += [Put(folder.path / name, text) for name, text in as_files(self._run.history).items()]
 
     def add_weights(self, stems: Sequence[str]) -> None:
         """The model's weights as they are now, under each of these names."""
@@ -101,10 +100,8 @@ class Saver:
             with self._reporter.timings("saving"):
                 content = {**state.capture(self._run, self._read), "events": events and events.get_state()}
                 self._records.append(Put(path, state_file.encode(content)))
-            beside = (
-                () if progress.begun else filter(_NAMED_BY_LOSS.fullmatch, progress.files.get(progress.epoch - 1, ()))
-            )
-            self._records += [Put(folder.path / name, path) for name in beside if name.endswith(state_file.SUFFIX)]
+            own = filter(_NAMED_BY_LOSS.fullmatch, () if progress.begun else progress.files.get(progress.epoch - 1, ()))
+            self._records += [Put(folder.path / name, path) for name in own if name.endswith(state_file.SUFFIX)]
             self.add_index(path)
             self.add_pruning()
         self.mark_saved(path)

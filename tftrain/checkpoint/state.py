@@ -141,9 +141,7 @@ def _other_variables(run: Run) -> list[Variable]:
     known += [variable for updater in learner.updaters.values() for variable in updater.variables()]
     identities = {id(replica_copy) for variable in known for replica_copy in compat.copies(variable)}
     unlisted = [compat.copies(v)[0] for updater in learner.updaters.values() for v in updater.unlisted_variables()]
-    return [
-        variable for variable in ([*forward.written, *unlisted] if forward else ()) if id(variable) not in identities
-    ]
+    return [v for v in (*forward.written, *unlisted) if id(v) not in identities] if forward else []
 
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:
@@ -151,9 +149,7 @@ def _fit_optimizers(run: Run, state: State, path: Path) -> None:
     kinds = {name: type(updater.optimizer).__name__ for name, updater in updaters.items()}
     saved_kinds = {name: saved["class"] for name, saved in state["optimizers"].items()}
     if kinds != saved_kinds:
-        ours, theirs = (
-            ", ".join(f"{n} {k}".strip() for n, k in side.items()) or "none" for side in (kinds, saved_kinds)
-        )
+        ours, theirs = (", ".join(" ".join(pair).strip() for pair in s.items()) or "none" for s in (kinds, saved_kinds))
         raise _misfit(path, "The optimizer", f"it is {ours}, and the saved one is {theirs}")
     for name, saved in state["optimizers"].items():
         for group in saved["groups"]:

@@ -40,10 +40,8 @@ def copy_metric(metric: Metric) -> Any:
         if isinstance(value, keras.metrics.Metric) and id(value) not in copied:
             copied[id(value)] = copy_metric(value)
         elif is_variable(value) and id(value) not in copied:
-            dtype = read(value).dtype.name
-            copied[id(value)] = twin.add_weight(
-                name=f"copy_{len(copied)}", shape=value.shape, initializer="zeros", dtype=dtype
-            )
+            like = {"shape": value.shape, "dtype": read(value).dtype.name}
+            copied[id(value)] = twin.add_weight(name=f"copy_{len(copied)}", initializer="zeros", **like)
             write(copied[id(value)], read(value))
         elif isinstance(value, Mapping):
             return {key: copy(item) for key, item in value.items()}

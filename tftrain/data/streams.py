@@ -100,9 +100,7 @@ class Stream(Source):
         """After the end of data that was taken to be endless."""
         if not self.endless or not self._handed:
             return False
-        warn(
-            f"{self.reading.role} has gone on from epoch to epoch as endless data does, but has ended. It starts over."
-        )
+        warn(f"{self.reading.role} has gone on across epochs as endless data does, but has ended. It starts over.")
         self._iterator = self._source.whole_batches()
         self._look_ahead(1)
         return bool(self._ahead)

@@ -30,10 +30,8 @@ class Workers:
     def share(self, batch: Batch) -> Batch:
         if self.replicas == 1:
             return batch
-        form = batch.form
-        if any(shape and shape[0] != form.samples for shape in form.shapes) or any(
-            isinstance(leaf, tf.SparseTensor) for leaf in batch.leaves
-        ):
+        form, has_sparse = batch.form, any(isinstance(leaf, tf.SparseTensor) for leaf in batch.leaves)
+        if has_sparse or any(shape and shape[0] != form.samples for shape in form.shapes):
             raise DataError(
                 "To split a batch between replicas, each array in it needs one row a sample, and must not be "
                 f"sparse; got the shapes {list(form.shapes)}. Pad the arrays to that form."

@@ -47,7 +47,19 @@ class Report(tuple[Finding, ...]):
 
 
 def check(trainer: Trainer, train: Data, val: Data | None = None, *, batch_size: int = 32) -> Report:
-    """Try the set-up on a few batches. The model and the optimizer are left as they were."""
+    """Tries a set-up on a few batches, and returns a tuple of findings, each with a `kind`, `message` and `remedy`.
+
+    The model, the optimizer and the run's folder are left as they were.
+
+    Args:
+        trainer: The trainer to try.
+        train: Its training data.
+        val: Its validation data.
+        batch_size: For arrays.
+
+    Example:
+        print(tftrain.check(trainer, train))
+    """
     with scratch(trainer, batch_size) as trial:
         return Report(dict.fromkeys(Finding(*problem) for problem in _problems(trial, train, val)))
 
@@ -162,9 +174,7 @@ def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
         differing += [name] * (not same_arrays(first, second))
     if differing:
         why = resumed.trace.unsaveable_state(within_epoch=True)
-        general = (
-            "Keep the step's state in variables, and on a GPU call tf.config.experimental.enable_op_determinism()."
-        )
+        general = "Keep the step's state in variables; on a GPU, call tf.config.experimental.enable_op_determinism()."
         message = f"After a stop and resume, these differ from an uninterrupted run: {', '.join(differing)}."
         yield "resume", message, f"The reason: {why}." if why else general
 

@@ -56,7 +56,19 @@ class RangeTest:
 def find_lr(
     trainer: Trainer, train: Data, *, start: float = 1e-6, end: float = 10.0, steps: int = 100, batch_size: int = 32
 ) -> RangeTest:
-    """Train a copy of the optimizer for `steps` batches, at rates from `start` to `end`, then undo it all."""
+    """Trains at a rising rate and then undoes it. The result has `rates`, `losses`, a `suggestion` and `plot(path)`.
+
+    Args:
+        trainer: The trainer, of whose optimizer a copy is used.
+        train: Its training data.
+        start: The first rate.
+        end: The last rate, unless the loss blows up before.
+        steps: The number of batches.
+        batch_size: For arrays.
+
+    Example:
+        print(tftrain.find_lr(trainer, train, steps=30).suggestion)
+    """
     start, end = arguments.number("start", start, positive=True), arguments.number("end", end, positive=True)
     steps = arguments.count("steps", steps, 10)
     if end <= start:

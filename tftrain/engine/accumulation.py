@@ -57,10 +57,8 @@ class Accumulator:
         counts = [tf.identity(count) for count in self._counts]
 
         def mean(weight: Tensor) -> Any:
-            totals = [sums[id(weight)] for sums in self._sums]
-            return tf.add_n(
-                [tf.math.divide_no_nan(t, tf.cast(c, t.dtype)) for t, c in zip(totals, counts, strict=True)]
-            )
+            slots = zip((sums[id(weight)] for sums in self._sums), counts, strict=True)
+            return tf.add_n([tf.math.divide_no_nan(total, tf.cast(count, total.dtype)) for total, count in slots])
 
         return self._replicas.run(lambda: list(map(mean, weights)))
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
-from tftrain.compat.types import Tensors
+from tftrain.compat.types import Tensors, Variable
 from tftrain.data import batches
 from tftrain.data.batches import Batch
 from tftrain.data.pipelines import draws_without_state, operations
@@ -30,14 +30,7 @@ class Counters(NamedTuple):
     step: Any
 
 
-class Handover(NamedTuple):
-    """One call of `minimize` or `apply_gradients`, without the variables that got no gradient."""
-
-    updater: Updater
-    variables: list[Any]
-    slot: int
-
-
+Handover = tuple[Updater, list[Variable], int]  # The optimizer, variables and slot of one `steps.Update`.
 _COUNTERS = Counters(tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int64))
 
 
@@ -72,9 +65,8 @@ class Forward:
             self.written = self._dry_run(batch)
         else:
             self.specs = [batches.with_shape(*pair) for pair in zip(batch.form.dtypes, shapes, strict=True)]
-            traced = tf.function(
-                self._run, autograph=False, jit_compile=(xla and compat.needs_xla_trace(shapes)) or None
-            )
+            for_xla = xla and compat.needs_xla_trace(shapes)
+            traced = tf.function(self._run, autograph=False, jit_compile=for_xla or None)
             self._function = traced.get_concrete_function(self.specs, _COUNTERS)
             self.graph = self._function.graph
             # Older optimizers use bare handles, so the function does not list their variables.
@@ -115,9 +107,7 @@ class Forward:
             for name, metric in learner.models_metrics().items()
             if any(id(compat.copies(variable)[0]) in written for variable in metric.variables)
         }
-        self.python_metrics = {
-            n: metric for n, metric in ours.items() if calls_python and not compat.is_stock(type(metric))
-        }
+        self.python_metrics = {name: m for name, m in ours.items() if calls_python and not compat.is_stock(type(m))}
         self.metrics = {name: metric for name, metric in {**fed, **ours}.items() if name not in self.python_metrics}
         if self.own_step:  # It returns what it wants logged.
             self.metrics, self.python_metrics = {}, {}
@@ -130,9 +120,7 @@ class Forward:
         learner = self._learner
         for updater, variables, slot in self._offered:
             learner.build_optimizer(updater, variables, slots=(slot + 1) * learner.accumulates)
-            updater.trained = unique(
-                v for update in self.updates if update.updater is updater for v in update.variables
-            )
+            updater.trained = unique(v for owner, trained, _ in self.updates if owner is updater for v in trained)
         if self.own_step and self.training and "" in learner.updaters:
             learner.build_optimizer(learner.updaters[""], [])
         if self.without_gradient:
@@ -214,9 +202,8 @@ class Forward:
                 "in your train_step and val_step."
             )
         whole = {name: Term(logs[name], context.samples()) for name in sorted(logs, key=lambda name: name != "loss")}
-        columns = [
-            (name, part) for name, term in (whole | context.parts).items() for part in context.counting.split(term)
-        ]
+        whole |= context.parts
+        columns = [(name, part) for name, term in whole.items() for part in context.counting.split(term)]
         self.columns, self._logged = [name for name, _ in columns], dict(logs)
         return [term for _, term in columns]
 
@@ -235,19 +222,19 @@ class Forward:
 
     def _note_updates(self, context: steps.StepContext) -> tuple[list[list[Any]], list[Any]]:
         """The gradients of each of `updates`, and its weight under `accumulate`."""
-        self._offered = [Handover(update.updater, update.variables, update.slot) for update in context.updates]
+        self._offered = [(update.updater, update.variables, update.slot) for update in context.updates]
         self.updates, gradients, counts = [], [], []
         for update in context.updates:
             kept = [pair for pair in zip(update.gradients, update.variables, strict=True) if pair[0] is not None]
             if kept:
-                self.updates.append(Handover(update.updater, [variable for _, variable in kept], update.slot))
+                self.updates.append((update.updater, [variable for _, variable in kept], update.slot))
                 gradients.append([gradient for gradient, _ in kept])
                 counts.append(update.count)
             elif not context.slots:  # Of a loss in several slots, one may be a constant.
                 self.updates.clear()
                 break
-        reached = {id(variable) for update in self.updates for variable in update.variables}
-        offered = unique(variable for update in self._offered for variable in update.variables)
+        reached = {id(variable) for _, variables, _ in self.updates for variable in variables}
+        offered = unique(variable for _, variables, _ in self._offered for variable in variables)
         self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]
         if context.updates and not self.training:
             raise ValueError("val_step must not hand over gradients.")

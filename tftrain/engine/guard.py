@@ -20,7 +20,7 @@ from tftrain.engine.updates import Updater, current_rate
 
 # The columns of a step's record. The logged values follow them, and then what each is a mean over.
 STATUS, CULPRIT, RATE, VALUES = range(4)
-GOOD, BAD, NOT_RUN, SUSPECT = range(4)
+GOOD, BAD, NOT_RUN, SUSPECT = map(float, range(4))
 
 # Within these bounds no update adds 1e31 to anything, and less than that cannot make a finite float32 infinite.
 _ORDINARY_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
@@ -39,7 +39,7 @@ class Controls(NamedTuple):
 class GuardedStep:
     def __init__(self, learner: Learner, forward: Forward, xla: bool, careful: bool) -> None:
         self._learner, self._forward, self._xla = learner, forward, xla
-        self._updaters = unique(update.updater for update in forward.updates)
+        self._updaters = unique(updater for updater, _, _ in forward.updates)
         self._careful = careful or not all(map(_is_ordinary, self._updaters))
         self._updated = unique(map(compat.tf_variable, self._touched(self._updaters))) if self._careful else []
         # A metric may be NaN for a sound batch, and a running minimum may begin at infinity.
@@ -48,14 +48,10 @@ class GuardedStep:
 
     def suspects(self) -> list[str]:
         """What each value of the CULPRIT column stands for."""
-        names = [compat.variable_name(v) for update in self._forward.updates for v in update.variables]
+        names = [compat.variable_name(v) for _, variables, _ in self._forward.updates for v in variables]
         named = {id(compat.tf_variable(v)): v for v in (*self._learner.weights(), *self._touched(self._updaters))}
         changed = [compat.variable_name(named.get(id(v), v)) for v in (*self._checked, *self._updated)]
-        gradients, updates = (
-            (f"the gradient of {name}" for name in names),
-            (f"the update of {name}" for name in changed),
-        )
-        return [*self._forward.probed, *gradients, *updates]
+        return self._forward.probed + [f"the gradient of {n}" for n in names] + [f"the update of {n}" for n in changed]
 
     def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Any]:
         """The step's record, and the new count of bad batches in a row."""
@@ -82,21 +78,14 @@ class GuardedStep:
 
         bad_in_a_row = tf.where(suspect, controls.patience, tf.where(good, 0.0, controls.bad_in_a_row + 1))
         for updater in self._updaters:
-            own = [
-                is_sound for update, is_sound in zip(forward.updates, sound, strict=True) if update.updater is updater
-            ]
-            updater.loss_scale.adjust(good, tf.reduce_all(own))
+            updater.loss_scale.adjust(good, self._all_sound(updater, sound))
             if self._learner.accumulates:
                 ends_group = (controls.ends_group > 0) & (bad_in_a_row < controls.patience)
                 self._apply_accumulated(updater, ends_group)
-        status = tf.where(
-            good, float(GOOD), tf.where(suspect, float(SUSPECT), tf.where(alive, float(BAD), float(NOT_RUN)))
-        )
+        status = tf.where(good, GOOD, tf.where(suspect, SUSPECT, tf.where(alive, BAD, NOT_RUN)))
         finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *sizes, written, updated], 0))
-        head = tf.stack(
-            [tf.cast(value, tf.float64) for value in (status, tf.argmin(tf.cast(finite, tf.float32)), rate)]
-        )
-        return tf.concat([head, result["values"]], 0), bad_in_a_row
+        head = [tf.cast(value, tf.float64) for value in (status, tf.argmin(tf.cast(finite, tf.float32)), rate)]
+        return tf.concat([tf.stack(head), result["values"]], 0), bad_in_a_row
 
     def _set_rates(self, rates: Sequence[Any], alive: Tensor) -> Any:
         """Returns the run's rate."""
@@ -115,29 +104,30 @@ class GuardedStep:
     def _judge(self, good: Tensor, sizes: list[Any], sound: list[Any]) -> tuple[Any, Any]:
         """Whether the gradients leave the batch good, and whether they make it a suspect."""
         doubtful = tf.constant(False)
-        for update, size, is_sound in zip(self._forward.updates, sizes, sound, strict=True):
-            overflowed = ~is_sound & update.updater.loss_scale.may_overflow()
+        for (updater, _, _), size, is_sound in zip(self._forward.updates, sizes, sound, strict=True):
+            overflowed = ~is_sound & updater.loss_scale.may_overflow()
             if self._careful:
                 good &= is_sound | overflowed
             else:
                 total = tf.reduce_sum(size)
                 good &= ~tf.math.is_nan(total) | overflowed
-                doubtful |= ~overflowed & ~((total < _MAX_SQUARED_NORM) & _has_ordinary_rates(update.updater))
+                doubtful |= ~overflowed & ~((total < _MAX_SQUARED_NORM) & _has_ordinary_rates(updater))
         return good & ~doubtful, good & doubtful
 
     def _update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> None:
-        updates, counted = self._forward.updates, set()
-        for (updater, variables, slot), gradients, count in zip(
-            updates, result["gradients"], result["counts"], strict=True
-        ):
-            # An overflow in one part of a loss leaves all of it out.
-            passes = good & tf.reduce_all([s for u, s in zip(updates, sound, strict=True) if u.updater is updater])
+        updates, counted = zip(self._forward.updates, result["gradients"], result["counts"], strict=True), set()
+        for (updater, variables, slot), gradients, count in updates:
+            passes = good & self._all_sound(updater, sound)
             if self._learner.accumulates:
                 sums, again = updater.accumulator, (updater, slot) in counted
                 self._when(passes, sums.variables(), sums.add, slot, gradients, variables, count, again)
                 counted.add((updater, slot))
             else:
                 self._when(passes, self._touched([updater]), updater.apply, gradients, variables, self._xla)
+
+    def _all_sound(self, updater: Updater, sound: list[Tensor]) -> Tensor:
+        """An overflow in one part of a loss leaves all of it out."""
+        return tf.reduce_all([s for u, s in zip(self._forward.updates, sound, strict=True) if u[0] is updater])
 
     def _try_update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> tuple[Any, Any]:
         """Update, look at the result, and undo it unless it is finite. Returns the verdict and the probes."""

@@ -238,12 +238,9 @@ class Learner:
                 f"{'accumulate=' if self.accumulates else 'a strategy'} cannot work. "
                 "Move the step into a Trainer subclass."
             )
-        if any(map(self.uses_models_step, (True, False))) and (
-            self.objective.metrics or self.objective.weighted_metrics
-        ):
-            raise ValueError(
-                "The model's own train_step or test_step feeds its own metrics. Give them to model.compile."
-            )
+        has_own_step = any(map(self.uses_models_step, (True, False)))
+        if has_own_step and (self.objective.metrics or self.objective.weighted_metrics):
+            raise ValueError("The model's own train_step or test_step feeds its own metrics. Compile it with them.")
         if self.accumulates and self.loss is not None and self.loss.sums_over_samples():
             raise ValueError("accumulate= averages over batches, so it needs a mean, not a loss with reduction='sum'.")
 

@@ -78,12 +78,9 @@ class Metrics:
                 if isinstance(spec, str):
                     assert output is not None
                     own_name, spec = spec, _from_name(spec, named.pick("y", y, output), named[output])
-                metric, function = (
-                    (spec, None) if isinstance(spec, keras.metrics.Metric) else (keras.metrics.Mean(), spec)
-                )
-                if any(metric is entry.metric for entry in entries) or any(
-                    map(compat.is_distributed, metric.variables)
-                ):
+                function = None if isinstance(spec, keras.metrics.Metric) else spec
+                metric = spec if function is None else keras.metrics.Mean()
+                if any(metric is e.metric for e in entries) or any(map(compat.is_distributed, metric.variables)):
                     metric = compat.copy_metric(metric)
                 metric.reset_state()
                 prefix = f"{named.name(output)}_" if output is not None and len(named.paths) > 1 else ""
@@ -97,10 +94,8 @@ class Metrics:
         if isinstance(given, Mapping) or one_each or any(tf.nest.is_nested(item) for item in given):
             if len(named.paths) == 1 and not isinstance(given, Mapping):
                 given = [given]
-            table = named.assign(what, given)
-            return [
-                (path, spec) for path, specs in table.items() for spec in tf.nest.flatten(specs) if spec is not None
-            ]
+            table = named.assign(what, given).items()
+            return [(path, spec) for path, specs in table for spec in tf.nest.flatten(specs) if spec is not None]
         takes_all = self._whole_functions and len(named.paths) > 1 and what not in self._compiled
         whole = [spec for spec in given if takes_all and _is_users_function(spec)]
         each = [spec for spec in given if spec is not None and spec not in whole]

@@ -18,7 +18,11 @@ _LOST_CONTACT = (
 
 
 def enable_memory_growth() -> None:
-    """Let TensorFlow take GPU memory as it needs it, not all at once. Call this before building a model."""
+    """Lets TensorFlow take GPU memory as it needs it, not all at once. Call it before you build a model.
+
+    Example:
+        tftrain.enable_memory_growth()
+    """
     try:
         for gpu in tf.config.list_physical_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)

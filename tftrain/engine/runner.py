@@ -87,9 +87,8 @@ class Runner:
         if (chunk.form, opens_pass) != self._ready_for:
             self.forward = self._trace(chunk)
             if self.plan.mode is None:
-                self.plan.mode, self.plan.reason = plan.choose(
-                    self.forward.graph, chunk.form, self._learner.replicas, self.jit, self._training
-                )
+                graph, replicas = self.forward.graph, self._learner.replicas
+                self.plan.mode, self.plan.reason = plan.choose(graph, chunk.form, replicas, self.jit, self._training)
             self._mode = self.plan.mode_for(chunk.form, opens_pass, forced=self.jit is True)
             if self._mode in _XLA_MODES and self.forward.has_loops:
                 self.forward = self._trace(chunk, xla=True)
@@ -261,10 +260,8 @@ class Runner:
             pairs = zip(form.dtypes, form.shapes, strict=True)
             specs = [batches.with_shape(dtype, (capacity(form), *shape)) for dtype, shape in pairs]
         function = tf.function(loop, autograph=False, jit_compile=mode == plan.XLA_LOOP or None)
-        table = tf.TensorSpec([MAX_CHUNK_BATCHES, 3 + self._rates_a_step()])
-        traced = function.get_concrete_function(
-            specs, tf.TensorSpec([3], tf.int32), tf.TensorSpec([2], tf.int64), table
-        )
+        bounds, table = tf.TensorSpec([3], tf.int32), tf.TensorSpec([MAX_CHUNK_BATCHES, 3 + self._rates_a_step()])
+        traced = function.get_concrete_function(specs, bounds, tf.TensorSpec([2], tf.int64), table)
         signature = self._outdated and graphs.signature(traced)
         same = next((earlier for earlier in self._outdated if graphs.signature(earlier) == signature), traced)
         return _Compiled(same, guarded.suspects)

@@ -82,7 +82,20 @@ class Steps:
 
     @_as_written
     def train_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
-        """One batch of training. Returns scalars by name, which are averaged over samples and logged."""
+        """Override it to train on one batch in your own way. The scalars that it returns by name are logged.
+
+        Args:
+            x: The batch's inputs.
+            y: Its targets, or `None`.
+            sample_weight: Its weights, or `None`.
+
+        Example:
+            class Noisy(tftrain.Trainer):
+                def train_step(self, x, y, sample_weight):
+                    return super().train_step(x + 0.1 * tf.roll(x, 1, axis=0), y, sample_weight)
+
+            Noisy(model, loss, "sgd").fit(train, epochs=1)
+        """
         with tf.GradientTape(persistent=self._learner.accumulates) as tape:
             prediction, logs = self._predict(x, y, sample_weight, training=True)
             if self._learner.accumulates:  # On the tape, so that each term has a gradient of its own.
@@ -93,12 +106,36 @@ class Steps:
 
     @_as_written
     def val_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
-        """One batch of validation. Returns scalars by name, as `train_step` does."""
+        """Override it to validate one batch in your own way. The scalars that it returns by name are logged.
+
+        Args:
+            x: As in `train_step`, like `y` and `sample_weight`.
+
+        Example:
+            class Confidence(tftrain.Trainer):
+                def val_step(self, x, y, sample_weight):
+                    return {"confidence": tf.reduce_mean(tf.reduce_max(self.model(x), axis=-1))}
+
+            print(Confidence(model, loss).evaluate(val))
+        """
         return self._predict(x, y, sample_weight, training=False)[1]
 
     @_as_written
     def compute_loss(self, x: Tensors, y: Tensors, prediction: Tensors, sample_weight: Tensors) -> Any:
-        """The mean loss of a batch, with `model.losses`. An override may return a dict with a "loss"."""
+        """Returns the mean loss of a batch, with `model.losses`. An override may return a dict with a `"loss"`.
+
+        Args:
+            x: As in `train_step`, like `y` and `sample_weight`.
+            prediction: The model's outputs.
+
+        Example:
+            class Rising(tftrain.Trainer):
+                def compute_loss(self, x, y, prediction, sample_weight):
+                    penalty = tf.cast(self.epoch, "float32") * tf.reduce_mean(prediction**2)
+                    return super().compute_loss(x, y, prediction, sample_weight) + penalty
+
+            Rising(model, loss, "sgd").fit(train, epochs=2)
+        """
         context, learner = current.context or StepContext(Shard(), training=False), self._learner
         if compat.overrides(self.model, "compute_loss"):
             return tf.reduce_mean(compat.model_loss(self.model, x, y, prediction, sample_weight, context.training))
@@ -121,7 +158,24 @@ class Steps:
     def minimize(
         self, tape: Any, loss: Tensor, variables: Sequence[Variable] | None = None, optimizer: Optimizer | None = None
     ) -> None:
-        """Hand over the gradients of a batch's mean loss. They are applied when the step has returned."""
+        """Hands over the gradients of a loss from `train_step`. They are applied when the step has returned.
+
+        Args:
+            tape: The `tf.GradientTape` that recorded the loss.
+            loss: A mean over the batch. Mixed precision's scale is applied for you.
+            variables: By default, the model's trainable weights.
+            optimizer: By default the main one, or else one that was given to `register`.
+
+        Example:
+            class Plain(tftrain.Trainer):
+                def train_step(self, x, y, sample_weight):
+                    with tf.GradientTape() as tape:
+                        value = self.compute_loss(x, y, self.model(x, training=True), sample_weight)
+                    self.minimize(tape, value)
+                    return {"loss": value}
+
+            Plain(model, loss, "sgd").fit(train, epochs=1)
+        """
         context, updater = _context(), self._learner.updater_of(optimizer)
         variables = list(self.model.trainable_weights if variables is None else variables)
         if not variables:
@@ -137,14 +191,46 @@ class Steps:
     def apply_gradients(
         self, gradients: Sequence[Any], variables: Sequence[Variable], optimizer: Optimizer | None = None
     ) -> None:
-        """Hand over gradients of a batch's mean loss that you computed yourself, with no loss scale."""
+        """Hands over gradients that `train_step` has computed itself. They are applied when the step has returned.
+
+        Args:
+            gradients: Of a mean over the batch, without a loss scale.
+            variables: The variable of each gradient.
+            optimizer: As in `minimize`.
+
+        Example:
+            class Signs(tftrain.Trainer):
+                def train_step(self, x, y, sample_weight):
+                    with tf.GradientTape() as tape:
+                        value = self.compute_loss(x, y, self.model(x, training=True), sample_weight)
+                    weights = self.model.trainable_weights
+                    self.apply_gradients([tf.sign(g) for g in tape.gradient(value, weights)], weights)
+                    return {"loss": value}
+
+            Signs(model, loss, "sgd").fit(train, epochs=1)
+        """
         context = _context()
         weighed = [None if gradient is None else context.shard.weigh(gradient) for gradient in gradients]
         context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables), context.samples()))
 
     @_as_written
     def update_metrics(self, y: Tensors, prediction: Tensors, sample_weight: Tensors = None) -> None:
-        """Feed a batch to `metrics` and `weighted_metrics`."""
+        """Feeds a batch to `metrics` and `weighted_metrics` from a step of your own.
+
+        Args:
+            y: The batch's targets.
+            prediction: The outputs to judge.
+            sample_weight: For `weighted_metrics`.
+
+        Example:
+            class Mirrored(tftrain.Trainer):
+                def val_step(self, x, y, sample_weight):
+                    prediction = (self.model(x) + self.model(x[:, ::-1])) / 2
+                    self.update_metrics(y, prediction, sample_weight)
+                    return {"loss": self.compute_loss(x, y, prediction, sample_weight)}
+
+            print(Mirrored(model, loss, metrics=["accuracy"]).evaluate(val))
+        """
         context, named = _context(), Outputs(self.model, prediction)
         context.prediction = prediction
         masks = [compat.mask_of(named[path]) for path in named.paths]
@@ -180,9 +266,7 @@ class Steps:
         with tf.GradientTape() as tape:
             tape.watch(watched)
             # A copy, because Keras's cross-entropies reach past a softmax for its logits.
-            copied = tf.nest.map_structure(
-                lambda v: v * 1 if tf.is_tensor(v) and v.dtype.is_floating else v, prediction
-            )
+            copied = tf.nest.map_structure(lambda v: v * 1 if any(v is w for w in watched) else v, prediction)
             loss = compat.autograph(self.compute_loss)(x, y, copied, sample_weight)
         current.context = context
         reached = tape.gradient(loss["loss"] if isinstance(loss, Mapping) else loss, watched) if watched else [1]

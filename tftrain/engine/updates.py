@@ -130,9 +130,8 @@ class Updater:
         for original in compat.members(self.optimizer) if len(self.groups) > 1 else ():
             if limit := getattr(original, "global_clipnorm", None):  # Each twin would see only its own gradients.
                 own = [id(v) for v in variables if self._original_for(v) is original]
-                by_variable.update(
-                    zip(own, tf.clip_by_global_norm([by_variable[v] for v in own], limit)[0], strict=True)
-                )
+                clipped, _ = tf.clip_by_global_norm([by_variable[v] for v in own], limit)
+                by_variable.update(zip(own, clipped, strict=True))
         for member, own_variables in self._by_member(variables):
             compat.apply_reduced(member, [(_as_expected(member, by_variable[id(v)], v), v) for v in own_variables])
 
@@ -143,9 +142,7 @@ class Updater:
 
     def _distribute(self) -> None:
         if any(getattr(member, "gradient_accumulation_steps", None) for member in compat.members(self.optimizer)):
-            raise ValueError(
-                "The optimizer's gradient_accumulation_steps fails under a strategy. Pass accumulate= instead."
-            )
+            raise ValueError("The optimizer's gradient_accumulation_steps fails under a strategy. Pass accumulate=.")
         if not compat.optimizer_is_built(self.optimizer):
             with self._replicas.scope():
                 compat.move_into_scope(self.given)

@@ -21,6 +21,7 @@ from tftrain.compat.types import Variable
 _FRAMEWORKS = frozenset(("tensorflow", "keras", "tf_keras", "numpy", "h5py"))
 _LIBRARIES = _FRAMEWORKS | sys.stdlib_module_names | {"tftrain"}
 _NOT_IN_A_STEP = frozenset(("__init__", "__new__", "build", "get_config", "from_config", "fit", "evaluate", "predict"))
+_FUNCTIONS = types.FunctionType, types.MethodType, functools.partial, property, staticmethod, classmethod
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
@@ -123,9 +124,7 @@ class _Walk:
             mark(value)
         elif isinstance(value, np.ndarray) and value.dtype != object and not isinstance(value, np.memmap):
             mark((value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)))
-        elif isinstance(
-            value, (types.FunctionType, types.MethodType, functools.partial, property, staticmethod, classmethod)
-        ):
+        elif isinstance(value, _FUNCTIONS):
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)

@@ -27,6 +27,9 @@ class Consensus:
     def is_out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
 
+    def wants_to_stop(self) -> bool:
+        return bool(self.signals.received) or self.is_out_of_time()
+
     def agree(self, steps: int = 0, data_ended: bool = False) -> Vote:
         """This is where a signal, or a hook's exception, takes effect."""
         self._run.callbacks.raise_failure()

@@ -134,10 +134,8 @@ class Cursor:
 
     def source(self, request: Request, role: str) -> Source:
         run, progress, wording = self._run, self._run.progress, request.wording
-        in_its_epoch = progress.begun and role != "data"
-        batch_size, shuffle = (
-            progress.order if in_its_epoch else (request.batch_size_at(progress.epoch), request.shuffle)
-        )
+        asked = request.batch_size_at(progress.epoch), request.shuffle
+        batch_size, shuffle = progress.order if progress.begun and role != "data" else asked
         batch_format = BatchFormat(
             unpack=run.options.unpack,
             preprocess=compat.preprocessor(run.model) if run.options.preprocess else None,
@@ -147,7 +145,7 @@ class Cursor:
             ignore_extras=(lambda message: self._warn_once("extras", message)) if request.ignore_extras else None,
         )
         reading = Reading(
-            role=getattr(wording, role),
+            role=getattr(wording, role, role),
             steps_name=wording.val_steps if role == "val" else wording.steps,
             format=batch_format,
             seeds=Seeds(*progress.seeds),

@@ -4,7 +4,6 @@ import contextlib
 import math
 
 from tftrain import history
-from tftrain.engine import guard
 from tftrain.engine.runner import Dispatch
 from tftrain.engine.stash import Stash
 from tftrain.errors import warn
@@ -55,7 +54,7 @@ def validate_within_epoch(run: OpenRun) -> None:
 
 
 def _evaluation_pass(run: OpenRun, request: Request, role: str) -> Means:
-    runner, means, consensus = run.runners["val"], Means(), run.consensus
+    runner, means, consensus, progress = run.runners["val"], Means(), run.consensus, run.progress
     one_by_one = role == "val" and run.callbacks.listens("on_test_batch_begin", "on_test_batch_end")
 
     def emit(hook: str, *args: object) -> None:
@@ -77,11 +76,9 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str) -> Means:
                 break
             stash.add(runner.forward.written)
             emit("on_test_batch_begin", position, {})
-            records, results, forward = run.dispatcher.run(
-                "val", chunk, Dispatch(steps, run.progress.epoch, run.progress.step)
-            )
+            records, results, forward = run.dispatcher.run("val", chunk, Dispatch(steps, progress.epoch, progress.step))
             feed.advance(chunk, steps)
-            means.add(forward.columns, records[:, guard.VALUES :], chunk.form.samples, forward.running, results)
+            means.add(forward, records, chunk.form.samples, results)
             run.reporter.display.update(feed.position, means.result())
             emit("on_test_batch_end", position, means.result())
     emit("on_test_end", means.result())

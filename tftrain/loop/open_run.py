@@ -126,17 +126,15 @@ class OpenRun(Run):
         self.settings.note_request(request)
         goes_back = request.resume is not True or (start.epoch is not None and start.epoch < self.progress.epoch)
         if self.status is Status.CLOSED or goes_back:
-            event_sizes = self._load(request)
+            sizes = self._load(request)
         else:
             self.lock_again()
-            event_sizes, differs = None, start.new_optimizer or self.trainable != self.learner.trainable()
+            sizes, differs = None, start.new_optimizer or self.trainable != self.learner.trainable()
             if start.epoch is not None and self.progress.ended and differs:
                 self.begin_stage()
         if start.epoch is not None and start.epoch > self.progress.epoch:
             self._skip_to(start.epoch)
-        self.reporter.write_events(
-            folder.path / TENSORBOARD if folder and self.options.tensorboard else None, event_sizes
-        )
+        self.reporter.write_events(folder.path / TENSORBOARD if folder and self.options.tensorboard else None, sizes)
         text = json.dumps(self.settings.values, indent=2, ensure_ascii=False) + "\n"
         if folder and text != self._config:
             self.saver.wait()

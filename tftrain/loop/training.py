@@ -29,11 +29,7 @@ def train_pass(run: OpenRun, feed: Feed) -> bool:
         to_validation = request.val_every - progress.step % request.val_every if request.val_every else math.inf
         # Only one batch more tells whether data of unknown length has ended.
         feed.read_to(feed.position + min(to_validation, steps_left + (feed.length is None)))
-        chunk = None
-        if not run.model.stop_training:
-            chunk = run.dispatcher.wait_for(
-                feed, lambda: bool(consensus.signals.received) or consensus.is_out_of_time()
-            )
+        chunk = None if run.model.stop_training else run.dispatcher.wait_for(feed, consensus.wants_to_stop)
         run.cursor.check_replay(request)
         vote = consensus.agree(_steps_to_run(run, chunk, steps_left) if chunk and steps_left > 0 else 0, feed.ended)
         progress.set_stopped(run.model.stop_training)
@@ -71,9 +67,8 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
         state.restore_traced(run, untraced)
     names, validates = forward.names(), run.request.val is not None
     names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
-    more_may_come = (
-        run.callbacks.may_add_logs() or forward.python_metrics or (validates and not run.learner.steps_log_alike())
-    )
+    more_may_come = run.callbacks.may_add_logs() or bool(forward.python_metrics)
+    more_may_come |= validates and not run.learner.steps_log_alike()
     if not more_may_come and (missing := run.monitor.missing(run.callbacks.monitoring(), names, "is never logged")):
         raise ValueError(missing)
     run.choose_monitor(names)
@@ -92,12 +87,8 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
         records, results, forward = run.dispatcher.run("train", chunk, dispatch)
         done, bad_in_a_row = nonfinite.read_statuses(records, bad_in_a_row, patience)
         good = records[:done, guard.STATUS] == guard.GOOD
-        progress.means.add(
-            forward.columns, records[:done][good, guard.VALUES :], chunk.form.samples, forward.running, results
-        )
-        progress.count_steps(
-            done, done - int(good.sum()), bad_in_a_row, records[done - 1, guard.RATE] if done else math.nan
-        )
+        progress.means.add(forward, records[:done][good], chunk.form.samples, results)
+        progress.count_steps(done, done - int(good.sum()), bad_in_a_row, records[:done, guard.RATE].tolist())
         rate.steps_ran(progress.epoch, position + min(done, len(records) - 1), feed.length)
         feed.advance(chunk, done)
     values = by_name(["learning_rate", *forward.columns], records[:done, guard.RATE :])

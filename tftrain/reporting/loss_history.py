@@ -16,7 +16,20 @@ from tftrain.support.types import StrPath
 
 
 class LossHistory(keras.callbacks.Callback):
-    """Keeps `losses` and `val_loss`, and writes them under `log_dir/loss_<time>/`, which is `save_path`."""
+    """A Keras callback that writes `epoch_loss.txt`, `epoch_val_loss.txt` and `epoch_loss.png`.
+
+    Args:
+        log_dir: The files go to `log_dir/loss_<time>/`.
+
+    Attributes:
+        losses: The training loss of each epoch.
+        val_loss: The validation loss of each epoch.
+
+    Example:
+        loss_history = tftrain.LossHistory("logs")
+        loss_history.on_epoch_end(0, {"loss": 0.5, "val_loss": 0.6})
+        print(loss_history.losses, loss_history.save_path)
+    """
 
     def __init__(self, log_dir: StrPath) -> None:
         super().__init__()
@@ -34,6 +47,7 @@ class LossHistory(keras.callbacks.Callback):
 
     @property
     def save_path(self) -> Path:
+        """The folder of its files."""
         return self.log_dir / self._folder
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:

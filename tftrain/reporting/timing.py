@@ -5,14 +5,11 @@ import time
 from collections.abc import Iterator
 
 _REMEDIES = {
-    "data": (
-        "waiting for data",
-        "Load in parallel (workers= of a PyDataset, num_parallel_calls= in tf.data), or cache the batches.",
-    ),
-    "callbacks": ("callbacks", "Do their work less often, and avoid batch hooks, which cost a call each step."),
-    "validation": ("validation", "Validate on fewer batches with val_steps=, or less often."),
-    "saving": ("saving", "Save less often (every_steps=, longer epochs), or to a faster disk."),
-    "tracing": ("tracing", "Keep the same loss and optimizer from epoch to epoch, and pad batches to one shape."),
+    "data": "Load in parallel (workers= of a PyDataset, num_parallel_calls= in tf.data), or cache the batches.",
+    "callbacks": "Do their work less often, and avoid batch hooks, which cost a call each step.",
+    "validation": "Validate on fewer batches with val_steps=, or less often.",
+    "saving": "Save less often (every_steps=, longer epochs), or to a faster disk.",
+    "tracing": "Keep the values that the loss reads in variables, and pad batches to one shape.",
 }
 _WORTH_A_WORD_SECONDS = 0.5
 
@@ -54,5 +51,5 @@ class Timings:
         if self._advised or largest == "compute" or totals[largest] < _WORTH_A_WORD_SECONDS:
             return None
         self._advised = True
-        what, remedy = _REMEDIES[largest]
+        what, remedy = largest.replace("data", "waiting for data"), _REMEDIES[largest]
         return f"{totals[largest] / sum(totals.values()):.0%} of the time goes to {what}. {remedy}"

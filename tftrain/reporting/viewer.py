@@ -22,11 +22,24 @@ MAX_SAMPLES = 32
 
 
 class BatchViewer(keras.callbacks.Callback):
-    """Draws the first `samples` of `x` and `y` with the model's predictions, every `every` epochs.
+    """A Keras callback that draws a few inputs with their targets and the model's predictions.
 
-    `y` holds class ids, one-hot rows, or masks; of a 3-D volume, the slice with the most foreground is shown.
-    Pictures go to `folder` (by default `samples/` in the run's folder), to a notebook, and to TensorBoard
-    where the trainer has `tensorboard=True`. `figure` is the latest one.
+    Pictures go to a folder, to a notebook, and to TensorBoard if the trainer has `tensorboard=True`.
+
+    Args:
+        x: The inputs.
+        y: Their class ids, one-hot rows or masks.
+        samples: How many of them to draw, up to 32.
+        every: The epochs between two pictures.
+        class_names: The names to show for class ids.
+        folder: By default it is `samples/` in the run's folder.
+
+    Attributes:
+        figure: The latest picture.
+
+    Example:
+        viewer = tftrain.BatchViewer(*val, samples=4, class_names=["cat", "dog", "bird"])
+        trainer = tftrain.Trainer(model, loss, "adam", callbacks=[viewer], run_dir="runs/seen")
     """
 
     def __init__(

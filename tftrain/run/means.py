@@ -1,11 +1,13 @@
 """The running means of what the steps of a pass log."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tftrain.engine import guard
+from tftrain.engine.forward import Forward
 from tftrain.support.types import Logs
 
 Column = tuple[str, int]  # A logged name, and which of the terms that add up to it.
@@ -20,10 +22,8 @@ class Means:
     counts: dict[Column, float] | None = field(default_factory=dict)  # None: all are means over the samples.
     latest: dict[str, float] = field(default_factory=dict)  # Metrics, which keep their own sums.
 
-    def add(
-        self, names: Sequence[str], rows: np.ndarray, batch_samples: int, running: Collection[str], metrics: Logs
-    ) -> None:
-        """`rows` has a step's values, and then their counts."""
+    def add(self, forward: Forward, records: np.ndarray, batch_samples: int, metrics: Logs) -> None:
+        names, rows = forward.columns, records[:, guard.VALUES :]
         columns = [(name, names[:place].count(name)) for place, name in enumerate(names)]
         values, counts = np.hsplit(rows, 2)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -32,7 +32,7 @@ class Means:
             _add_rows(self.counts, columns, counts)
         self.samples += batch_samples * len(rows)
         if len(rows):
-            self.latest.update({name: float(rows[-1, names.index(name)]) for name in running})
+            self.latest.update({name: float(rows[-1, names.index(name)]) for name in forward.running})
         self.latest.update(metrics)
 
     def result(self) -> dict[str, float]:

@@ -34,10 +34,8 @@ class Monitor:
     def improves(self, logs: Mapping[str, float]) -> bool:
         """Whether these are the best values so far, which is then recorded."""
         name, mode = self.goal or ("", "")
-        value = logs.get(name, math.nan)
-        better = math.isfinite(value) and (
-            self.best is None or (value < self.best if mode == "min" else value > self.best)
-        )
+        value, sign = logs.get(name, math.nan), 1 if mode == "min" else -1
+        better = math.isfinite(value) and (self.best is None or sign * value < sign * self.best)
         self.best = value if better else self.best
         return better
 

@@ -42,10 +42,10 @@ class Progress:
     def begin_epoch(self, batch_size: int, shuffle: bool) -> None:
         self.begun, self.order = True, (batch_size, shuffle)
 
-    def count_steps(self, steps: int, skipped: int, bad_in_a_row: int, rate: float) -> None:
-        """`rate` is NaN if there is none."""
+    def count_steps(self, steps: int, skipped: int, bad_in_a_row: int, rates: list[float]) -> None:
+        """`rates` are NaN if there is no optimizer."""
         self.step, self.position, self.skipped = self.step + steps, self.position + steps, self.skipped + skipped
-        self.bad_in_a_row, self.rate = bad_in_a_row, self.rate if math.isnan(rate) else float(rate)
+        self.bad_in_a_row, self.rate = bad_in_a_row, rates[-1] if rates and not math.isnan(rates[-1]) else self.rate
 
     def count_validation(self) -> None:
         self.validated_step = self.step

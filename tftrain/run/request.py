@@ -17,7 +17,6 @@ class Wording(NamedTuple):
 
     train: str = "train"
     val: str = "val"
-    data: str = "data"
     steps: str = "steps"
     val_steps: str = "val_steps"
     epochs: str = "epochs"

@@ -21,9 +21,8 @@ from tftrain.schedules import Schedule
 from tftrain.storage.saving import Saving
 from tftrain.support.types import State
 
-_OF_OPTIONS = (
-    "metrics weighted_metrics loss_weights schedule callbacks saving seed regularize accumulate freeze on_nan jit"
-)
+_OF_OPTIONS = "metrics weighted_metrics loss_weights schedule callbacks saving seed regularize accumulate freeze"
+_OF_OPTIONS += " on_nan jit"
 _OF_REQUEST = "batch_size shuffle steps val_steps val_every"
 
 

@@ -13,10 +13,23 @@ from tftrain.support import arguments
 class Saving:
     """What a run writes to its folder, and keeps there.
 
-    `monitor` and `mode` choose the best weights; the default is `val_loss`, else `loss`. Of the files named
-    by loss, all are kept unless a `keep_` rule is set; then those that any rule wants. `keep_best` is a
-    count by the monitor, or a dict `{logged name: count}`. State is saved after each epoch, and after
-    `every_steps` steps or `every_seconds` seconds; `state_with_weights` also keeps it beside each kept file.
+    Of the files named by loss, all are kept unless a `keep_` rule is set, and then those that any rule wants.
+
+    Args:
+        monitor: The logged value that makes the best weights. By default it is `val_loss`, or else `loss`.
+        mode: Whether that value is best at its `"min"` or its `"max"`. `"auto"` goes by its metric or name.
+        suffix: `".h5"` for the layout that Keras 2 and 3 both read, or `".weights.h5"` for Keras's own writer.
+        keep_last: Keep the files of so many of the latest epochs.
+        keep_best: Keep so many of the best by the monitor, or `{logged name: count}`.
+        keep_every: Keep those of every so many epochs.
+        every_steps: Save the state after every so many steps, as well as after each epoch.
+        every_seconds: Save the state when so many seconds have passed.
+        keep_states: The number of states to keep in `state/`.
+        state_with_weights: Keep a state beside each kept weights file, for `resume=`.
+
+    Example:
+        saving = tftrain.Saving(monitor="val_accuracy", keep_best=3, every_steps=500)
+        trainer = tftrain.Trainer(model, loss, "adam", metrics=["accuracy"], run_dir="runs/kept", saving=saving)
     """
 
     monitor: str | None = None

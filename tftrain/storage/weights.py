@@ -32,7 +32,15 @@ class Loaded(NamedTuple):
 
 
 def save_weights(model: Model, path: StrPath) -> None:
-    """Write a weights file atomically: in the Keras 2 layout, or by Keras's own writer for `.weights.h5`."""
+    """Writes a weights file, so that a failure leaves the old one whole.
+
+    Args:
+        model: A built Keras model.
+        path: A `.h5` file gets the layout that Keras 2 and 3 both read, and a `.weights.h5` file Keras's own.
+
+    Example:
+        tftrain.save_weights(model, "weights.h5")
+    """
     path = arguments.path("path", path)
     if not path.name.endswith((".h5", ".hdf5")):
         raise ValueError(f"path must end in .h5 or {KERAS_SUFFIX}; got {path.name!r}.")
@@ -63,7 +71,20 @@ def encode(model: Model, path: Path, read: Callable[[Variable], np.ndarray] = co
 
 
 def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismatch: bool = False) -> Loaded:
-    """Load a `.h5`, `.weights.h5`, `.keras` or `.npz` file. If that fails, the model is unchanged."""
+    """Loads a weights file, and returns the names of the weights `(loaded, skipped)`.
+
+    If that fails, or nothing in the file matches, it raises `CheckpointError` and the model is unchanged.
+
+    Args:
+        model: A built Keras model.
+        path: A `.h5`, `.weights.h5`, `.keras` or `.npz` file.
+        by_name: Match the layers by their names, rather than by their order.
+        skip_mismatch: Leave the weights that do not fit as they are.
+
+    Example:
+        tftrain.save_weights(model, "weights.h5")
+        loaded, skipped = tftrain.load_weights(model, "weights.h5", by_name=True, skip_mismatch=True)
+    """
     path = arguments.path("path", path)
     weights = _require_weights(model)
     try:

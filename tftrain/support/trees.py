@@ -18,9 +18,7 @@ def pack(tree: Any, arrays: list[np.ndarray]) -> Any:
         items = [pack(item, arrays) for item in tree]
         return {"tuple": items} if isinstance(tree, tuple) else items
     if not hasattr(tree, "__array__"):
-        raise TypeError(
-            f"a {type(tree).__name__} cannot be stored; use numbers, text, arrays, and lists or dicts of them"
-        )
+        raise TypeError(f"a {type(tree).__name__} cannot be stored; use numbers, text, arrays, lists or dicts")
     array = np.asarray(tree)
     if array.dtype == object:
         if not all(isinstance(item, (bytes, str)) for item in array.flat):
