@@ -20,13 +20,15 @@ STATELESS = (
 )
 NO_STATE = Skip(rf"layers: ({'|'.join(STATELESS)})\(", "It has no weights and no state.")
 
-# These say nothing about training.
+# These would show nothing about tftrain.
 POINTLESS = [
     Skip(r".*\(name=", "A name changes no number."),
     Skip(r".*\(dtype=\?", "The base class handles `dtype`, which is tried on MeanSquaredError."),
     Skip(r"layers: (InputLayer|Wrapper|AbstractRNNCell)\(", "It is not a layer to call."),
     Skip(r"layers: (Flax|Jax|TorchModule|TFSM)", "It wraps a model of another framework, or a SavedModel."),
     Skip(r"metrics: MeanTensor\(", "It takes values, not targets and predictions."),
+    Skip(r"metrics: F\w+Score\(average='micro'\) weighted", "Keras 2 broadcasts its weights wrongly.", not KERAS_3),
+    Skip(r"layers: ConvLSTM[23]D\(stateful", "It is slow, and shares that code with ConvLSTM1D."),
     Skip(r"layers: DenseFeatures\(", "It needs feature columns, which TensorFlow has deprecated."),
     NO_STATE,
 ]

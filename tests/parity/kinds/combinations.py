@@ -132,11 +132,12 @@ def cases():
         options = dict(zip(AXES, row, strict=True))
         form = options.pop("form")
         found.append(Case(form.__name__, form, options | limits(form, options)))
-    return found
+    # Masks make shapes depend on the data, which XLA treats in its own way, so this pair is not left to chance.
+    return [*found, Case("masked", masked, {axis: AXES[axis][0] for axis in found[0].options} | {"jit": True})]
 
 
 def limits(form, options):
-    """Moves a draw to where `Model.fit` can say what is right."""
+    """Moves a draw to where `Model.fit` can say what is right, at a fair cost."""
     changes = {}
     if form in (own_compute_loss, own_train_step):
         # Such a model trains by what it was compiled with, and Keras counts its samples.
@@ -146,6 +147,8 @@ def limits(form, options):
         changes["accumulate"] = 1
     if form is sequential and options["precision"] == "float64":
         changes["precision"] = "float32"  # Keras 3 cannot add a float64 penalty to its float32 loss.
+    if options["jit"] is True and options["batches"] == "uneven":
+        changes["batches"] = "short last"  # XLA takes seconds for each shape.
     return changes
 
 

@@ -9,13 +9,14 @@ from tests.parity import custom, data, subjects
 from tests.parity.differences import RandomLayersOnKeras2
 from tests.parity.kinds.weight_rules import side_by_side
 from tests.parity.records import Case, Kind, Setup, Way, tag
-from tftrain.compat import keras
+from tftrain.compat import KERAS_3, keras
 
 layers = keras.layers
 RESUMED = Way(jit="eager", resumed=True)
 WAYS = {"traced": (Way(suffix=".weights.h5"), RESUMED), "eager": (RESUMED,)}
 # A graph can differ from eager code in how it updates state, so one layer of each sort of state is traced too.
-TRACED = "Normalization$|Dropout$|Noise|Lookup|Vectorization|Embedding|^SimpleRNN$|^Dense$|User"
+TRACED = "Normalization$|Dropout$|Noise|Lookup|Vectorization|Embedding|^Dense$|User"
+TRACED += "|^SimpleRNN$" * KERAS_3  # Keras 2's own graph draws other dropout masks than its eager code.
 BATCH, SAMPLES = 4, 12  # Stateful layers need batches of one size.
 WORDS = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
 
@@ -104,6 +105,8 @@ def placeholder(kind):
 
 def branch(case, inputs, name):
     always = {option: value for option, value in ALWAYS.items() if option in subjects.parameters(case.subject)}
+    if not KERAS_3 and "ConvLSTM" in case.name:  # There it keeps its last dropout mask, and predicts with it.
+        always |= {"dropout": 0, "recurrent_dropout": 0}
     layer = subjects.make(case.subject, {**always, **case.options, "name": f"{name}_subject"})
     adapt(layer)
     if re.search("Cells?$", case.name):
