@@ -1,6 +1,6 @@
 """What the loop costs beside the steps: loaders, epochs, saving, memory and scaling. Memory needs Linux.
 
-python -m benchmarks.overheads [loader epoch saving memory arrays scaling]
+python -m benchmarks.overheads [loader epoch changes saving memory arrays scaling]
 """
 
 import gc
@@ -16,6 +16,7 @@ import numpy as np
 import tftrain
 from benchmarks import models
 from benchmarks.speed import seconds
+from tftrain.handle import Handle
 
 keras = models.keras
 
@@ -58,6 +59,15 @@ def epoch():
         fit.fit(data, val, epochs=fit.epoch + 2)
         (taken,) = medians(lambda val=val: fit.fit(data, val, epochs=fit.epoch + 100))
         print(f"An epoch of one step{label}: {taken * 10:.1f} ms")
+
+
+def changes():
+    for name, shape in (("mlp", (784,)), ("mobilenet", (32, 32, 3))):
+        fit, data = trainer(models.build(name)), noise(200, *shape)
+        fit.fit_one_epoch(noise(2, *shape))
+        watcher = Handle(fit).learner.watcher
+        walk, whole = medians(watcher.version, lambda fit=fit, data=data: fit.fit_one_epoch(data), rounds=3)
+        print(f"Looking for changed values, {name}: {walk * 1e3:.1f} ms, {walk / whole:.2%} of an epoch of 200 steps")
 
 
 def saving():
@@ -116,6 +126,6 @@ def scaling():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (loader, epoch, scaling, memory, arrays, saving)}
+    parts = {part.__name__: part for part in (loader, epoch, changes, scaling, memory, arrays, saving)}
     for name in sys.argv[1:] or parts:
         parts[name]()

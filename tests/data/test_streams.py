@@ -11,8 +11,6 @@ import tftrain
 from tests.helpers import KERAS_3, batch_with_losses, keras, sgd, toy, trainer
 from tftrain.data import streams
 
-pytestmark = pytest.mark.core
-
 
 def six():
     return tf.data.Dataset.from_tensor_slices(batch_with_losses(*range(6))).batch(1)
@@ -53,6 +51,7 @@ def losses(data, folder=None, **limit):
     return trainer(optimizer=sgd(0.0), run_dir=folder, seed=0).fit(data, steps=2, **limit).history.get("loss")
 
 
+@pytest.mark.core
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", ENDLESS)
 def test_endless_data_goes_on_also_after_a_stop(kind):

@@ -375,3 +375,34 @@ def test_a_loss_built_on_a_keras_loss_does_not_depend_on_the_batches(way):
     (small, logs), (large, expected) = run(2, 3), run(6, 1)
     assert logs == approx(expected, rel=1e-5)
     assert_close(small, large)
+
+
+class Focal(keras.losses.Loss):
+    def __init__(self, gamma, void):
+        super().__init__()
+        self.gamma, self.void = gamma, void
+
+    def call(self, y, logits):
+        entropy = keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True, ignore_class=self.void)
+        return entropy * (1 - tf.exp(-entropy)) ** self.gamma
+
+
+@pytest.mark.parametrize("form", ["trainer", "classic"])
+def test_segmentation_with_void_labels_its_own_loss_and_a_repeated_dataset(form):
+    def build():
+        keras.utils.set_random_seed(0)
+        parts = layers.Conv2D(4, 3, padding="same", use_bias=False), layers.BatchNormalization(), layers.ReLU()
+        return keras.Sequential([keras.Input((6, 6, 1)), *parts, layers.Conv2D(3, 1)])
+
+    random = np.random.RandomState(0)
+    images, labels = random.randn(24, 6, 6, 1).astype("float32"), random.choice([0, 1, 2, 255], (24, 6, 6))
+    data = tf.data.Dataset.from_tensor_slices((images, labels)).batch(4).repeat()
+    expected, model, optimizer = build(), build(), keras.optimizers.Adam(0.01)
+    expected.compile(keras.optimizers.Adam(0.01), Focal(2, 255))
+    losses = expected.fit(data, epochs=3, steps_per_epoch=2, verbose=0).history["loss"]
+    if form == "trainer":
+        tftrain.Trainer(model, Focal(2, 255), optimizer, verbose=0).fit(data, epochs=3, steps=2)
+    for epoch in range(3 if form == "classic" else 0):
+        tftrain.fit_one_epoch(model, Focal(2, 255), None, optimizer, epoch, 2, None, data, None, 3, verbose=0)
+    assert_close(model, expected)
+    assert model.history.history["loss"] == approx(losses)

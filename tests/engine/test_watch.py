@@ -14,7 +14,6 @@ import tftrain
 from tests.helpers import SPARSE, TOY, keras, layers, net, new_optimizers, samples, sgd, toy, trainer, weight
 from tftrain.engine import watch
 
-pytestmark = pytest.mark.core
 FACTOR = 1.0
 
 
@@ -107,6 +106,7 @@ def test_dropout_and_weight_decay_apply_also_to_late_layers():
     assert [weight(layer) for layer in model.layers[:2]] == approx([0.9, 0.9])
 
 
+@pytest.mark.core
 def test_compiling_again_applies():
     model = toy()
     model.compile(sgd(), "mse")
@@ -130,6 +130,7 @@ def test_the_epoch_and_the_step_are_tensors_within_a_step(jit):
     assert (history["at_step"], history["val_at_step"]) == ([1, 4, 7], [3, 6, 9])
 
 
+@pytest.mark.core
 def test_what_no_step_reads_causes_no_trace():
     detector, model = Detector(), toy()
     model.compile("sgd", "mse")
@@ -139,11 +140,12 @@ def test_what_no_step_reads_causes_no_trace():
         model.predict(TOY[0], verbose=0)
         model(TOY[0])
 
-    trainer(model, detector.loss, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=busy)]).fit(TOY, TOY, epochs=4)
+    callbacks, metrics = [keras.callbacks.LambdaCallback(on_epoch_end=busy)], ["mae", keras.metrics.MeanSquaredError()]
+    trainer(model, detector.loss, "adam", metrics=metrics, callbacks=callbacks).fit(TOY, TOY, epochs=4)
     assert detector.traces == 2
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("recurrent", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.once])])
 def test_a_change_that_leaves_the_graph_as_it_was_compiles_nothing(recurrent):
     def compiled():
         return [entry.loop for entry in fit._open_run.runners["train"]._loops.values()]
@@ -159,6 +161,7 @@ def test_a_change_that_leaves_the_graph_as_it_was_compiles_nothing(recurrent):
     assert seen[0] is seen[1] is not seen[2]
 
 
+@pytest.mark.core
 def test_equal_things_made_anew_have_one_fingerprint():
     def make(factor):
         return [lambda y, p: factor * p, keras.losses.Huber(factor), Scaled(), keras.metrics.AUC(int(10 * factor))]

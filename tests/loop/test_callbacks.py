@@ -155,5 +155,5 @@ def test_a_name_that_only_sounds_like_accuracy_should_fall():
     def accel_mae(y, prediction):
         return tf.abs(y - prediction)
 
-    stopper = stock.EarlyStopping("accel_mae")
+    stopper = stock.EarlyStopping("accel_mae", patience=1)
     assert trainer(metrics=[accel_mae], callbacks=[stopper]).fit(TOY, epochs=4).epoch == [0, 1, 2, 3]

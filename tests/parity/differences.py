@@ -221,6 +221,22 @@ class LearningRate(Allowance):
         logs["learning_rate"] = self.rate
 
 
+class ValuesOfAModelsOwnStep(Allowance):
+    """Averages what a step of the model's own returns beside its metrics."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.rows = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        if "spread" in logs:
+            self.rows.append((float(logs["spread"]), len(self.setup.train[batch][0])))
+
+    def on_epoch_end(self, epoch, logs=None):
+        if self.rows:
+            values, samples = zip(*self.rows, strict=True)
+            logs["spread"] = np.average(values, weights=samples)
+
+
 class NonFiniteBatches(Allowance):
     """Leaves them out, and counts them."""
 
@@ -308,6 +324,7 @@ ALLOWANCES = {
     "Sparse gradients": SparseGradients,
     "Averaged weights": AveragedWeights,
     "Learning rate": LearningRate,
+    "Values of a model's own step": ValuesOfAModelsOwnStep,
     "Non-finite batches": NonFiniteBatches,
     "Plain functions": PlainFunctions,
     "Flat metric lists": FlatMetricLists,

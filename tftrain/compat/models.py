@@ -20,7 +20,7 @@ BOOKKEEPING = frozenset(
     _self_unconditional_dependency_names train_function train_tf_function test_function predict_function
     _eval_epoch_iterator history stop_training stop_evaluating stop_predicting optimizer _eval_data_handler
     _compile_loss _compile_metrics compiled_loss compiled_metrics _compile_config _auto_config _tftrain _call_spec
-    _metrics_lock _tracked _cluster_coordinator _function_with_variables""".split()  # noqa: SIM905
+    _metrics_lock _tracked _cluster_coordinator _function_with_variables _call_result""".split()  # noqa: SIM905
 )
 _OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
 VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")

@@ -105,6 +105,16 @@ def falling_rate():
     return setup_with(optimizers.SGD(schedule), schedule=schedule)
 
 
+class WithSpread(keras.Sequential):
+    def train_step(self, batch):
+        return {**super().train_step(batch), "spread": tf.math.reduce_std(batch[0])}
+
+
+def own_step():
+    setup = stack((3,))
+    return dataclasses.replace(setup, model=WithSpread([keras.Input((3,)), *setup.model.layers]))
+
+
 def nan_in_a_batch():
     setup = setup_with(optimizers.Adam(0.05), metrics=["mae"], options={"on_nan": "skip"})
     setup.train[0][1][0] = np.nan
@@ -151,6 +161,7 @@ SHOWN_BY = {
     "Sparse gradients": [repeated_rows],
     "Averaged weights": [averages],
     "Learning rate": [falling_rate],
+    "Values of a model's own step": [own_step],
     "Non-finite batches": [nan_in_a_batch],
     "Plain functions": [function_of_all_outputs],
     "Flat metric lists": [flat_list],
@@ -163,7 +174,10 @@ SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in me
 
 
 def pack(cases):
-    return [Pack(case.subject.__name__, (case,), build, (Way(jit="eager"),)) for case in cases]
+    def way(case):  # Only a trace tells a metric's result from a plain value.
+        return Way(jit=False, compiled=True) if case.subject is own_step else Way(jit="eager")
+
+    return [Pack(case.subject.__name__, (case,), build, (way(case),)) for case in cases]
 
 
 def build(cases):
