@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tftrain.support import arguments
+from tftrain.support.types import RateFunction
 
 __all__ = ["Schedule", "constant", "cosine", "exponential", "one_cycle", "per_step", "piecewise", "warmup"]
-
-_Function = Callable[[float], float]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,26 +27,26 @@ class Schedule:
         assert (0.5 * tftrain.schedules.constant(0.2))(7) == 0.1
     """
 
-    _function: _Function
+    _function: RateFunction
     _text: str
     every_step: bool = False
 
     def __call__(self, epoch: float) -> float:
         return self._function(epoch)
 
-    def __mul__(self, other: _Function | float) -> Schedule:
+    def __mul__(self, other: RateFunction | float) -> Schedule:
         factor = _as_schedule(other)
         every_step = self.every_step or factor.every_step
         return Schedule(lambda epoch: self(epoch) * factor(epoch), f"{self} * {factor}", every_step)
 
-    def __rmul__(self, other: _Function | float) -> Schedule:
+    def __rmul__(self, other: RateFunction | float) -> Schedule:
         return _as_schedule(other) * self
 
     def __repr__(self) -> str:
         return self._text
 
 
-def _as_schedule(value: _Function | float) -> Schedule:
+def _as_schedule(value: RateFunction | float) -> Schedule:
     if isinstance(value, Schedule):
         return value
     if callable(value):
@@ -167,7 +166,7 @@ def one_cycle(lr: float, epochs: float, peak: float = 0.3, start: float = 0.04, 
     return Schedule(rate, f"one_cycle({lr}, {epochs}, {peak}, {start}, {end})")
 
 
-def per_step(schedule: _Function) -> Schedule:
+def per_step(schedule: RateFunction) -> Schedule:
     """The same schedule, applied before every step at `epoch + batch / batches_per_epoch`.
 
     Args:

@@ -114,3 +114,31 @@ except ImportError as error:
     print(error)
 """
     assert "the backend is 'jax'. Set KERAS_BACKEND=tensorflow" in python("-c", script)
+
+
+def test_a_loop_that_only_reads_a_variable_does_not_count_as_writing_it():
+    read, written = tf.Variable(2.0), tf.Variable(0.0)
+
+    @tf.function
+    def loop(steps):
+        for _ in tf.range(steps):
+            written.assign_add(read)
+
+    handles = compat.written_handles(loop.get_concrete_function(tf.constant(3)).graph)
+    assert list(map(id, handles)) == [id(written.handle)]
+
+
+def test_losses_are_redirected_only_for_a_while():
+    mean, total = keras.losses.MeanSquaredError(), keras.losses.MeanSquaredError(reduction="sum")
+    pair = column(1, 3), column(0, 0)
+    with compat.redirected_losses(lambda *_: tf.constant(-1.0), distributed=True):
+        assert (float(mean(*pair)), float(total(*pair))) == (-1, 10)
+        assert float(compat.reduced(mean, tf.constant([1.0, 9.0]), None, "sum_over_batch_size")) == 5
+    assert float(mean(*pair)) == 5
+
+
+def test_a_copy_of_a_metric_has_its_settings_and_its_own_variables():
+    metric = keras.metrics.TruePositives(thresholds=0.9)
+    twin = compat.copy_metric(metric)
+    twin.update_state(column(1, 1), column(0.8, 0.95))
+    assert (float(twin.result()), float(metric.result()), len(twin.variables)) == (1, 0, 1)

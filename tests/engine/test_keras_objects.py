@@ -406,3 +406,16 @@ def test_segmentation_with_void_labels_its_own_loss_and_a_repeated_dataset(form)
         tftrain.fit_one_epoch(model, Focal(2, 255), None, optimizer, epoch, 2, None, data, None, 3, verbose=0)
     assert_close(model, expected)
     assert model.history.history["loss"] == approx(losses)
+
+
+@pytest.mark.skipif(KERAS_3 or not hasattr(keras.optimizers.SGD, "compute_gradients"), reason="Keras 2.11 to 2.x")
+def test_an_optimizers_own_compute_gradients_is_named_as_bypassed():
+    class Centred(keras.optimizers.SGD):
+        def compute_gradients(self, *arguments, **options):
+            return [(g - tf.reduce_mean(g), v) for g, v in super().compute_gradients(*arguments, **options)]
+
+        def apply_gradients(self, pairs):
+            return super().apply_gradients(pairs)
+
+    with pytest.warns(UserWarning, match="Centred has its own compute_gradients"):
+        trainer(optimizer=Centred()).fit(TOY, epochs=1)

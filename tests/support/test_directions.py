@@ -4,9 +4,9 @@ from tftrain.support import directions
 
 pytestmark = pytest.mark.once
 NAMES = {
-    "min": "loss val_loss decoder2_mae dice_loss word_error_rate crossentropy MeanSquaredError logcosh valloss",
-    "max": "gloss_accuracy error_tag_accuracy val_acc top5acc val_mAP F1Score r2_score MeanIoU miou dice_coef AUC",
-    None: "score decoder2_score gloss_score heatmap previous_value loss_of_dice",
+    "min": "valloss decoder2_mae dice_loss word_error_rate crossentropy MeanSquaredError logcosh val_loss_dice",
+    "max": "gloss_accuracy error_tag_acc val_acc top5acc val_mAP FBetaScore r2_score MeanIoU miou dice_coef macrof1",
+    None: "score decoder2_score gloss_score heatmap previous_value dice_error_gap",
 }
 
 

@@ -16,10 +16,10 @@ from tftrain.compat.models import (
     weights_to_unfreeze,
 )  # fmt: skip
 from tftrain.compat.optimizers import (
-    apply_reduced, build_optimizer, clone_optimizer, copy_settings, count_step, inner_optimizer, is_keras_optimizer,
-    is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members, move_into_scope,
-    no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source, step_counter,
-    unlisted_variables, unused_copy,
+    apply_reduced, build_optimizer, clone_optimizer, copy_settings, gradient_overrides, count_step, inner_optimizer,
+    is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members,
+    move_into_scope, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source,
+    step_counter, unlisted_variables, unused_copy,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed

@@ -1,6 +1,7 @@
 """The three families of optimizers: Keras 3's, Keras 2's, and the legacy ones of TensorFlow 2.10."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,9 @@ from tftrain.compat.version import KERAS_3, is_stock, keras
 
 _MULTI = getattr(keras.optimizers, "MultiOptimizer", ())
 # What an optimizer's base class keeps of its use. All its other attributes are settings.
-_STATE = frozenset(
-    (
-        *("built", "_built", "_lock", "_tracker", "_variables", "_iterations", "_distribution_strategy", "_tracked"),
-        *("_learning_rate", "_current_learning_rate", "_trainable_variables", "_trainable_variables_indices"),
-        *("_hyper", "_hypers_created", "_slots", "_slot_names", "_weights", "_deferred_slot_restorations"),
-        *("_index_dict", "_sharded_variable_builders"),
-    )
-)
+_STATE = """built _built _lock _tracker _variables _iterations _distribution_strategy _tracked _learning_rate _hyper
+_current_learning_rate _trainable_variables _trainable_variables_indices _hypers_created _slots _slot_names _weights
+_deferred_slot_restorations _index_dict _sharded_variable_builders""".split()  # noqa: SIM905
 
 
 def is_optimizer(value: Any) -> bool:
@@ -100,13 +96,19 @@ def optimizer_variables(optimizer: Optimizer) -> list[Any]:
 def unlisted_variables(optimizer: Optimizer) -> list[Any]:
     """Those that a subclass holds but does not list, such as the slots of an optimizer that it wraps."""
     found = []
-    for value in tf.nest.flatten(list(_settings(optimizer).values())):
+    for value in _leaves(_settings(optimizer)):
         if is_optimizer(value):
             found += [*optimizer_variables(value), *unlisted_variables(value)]
         elif is_variable(value):
             found.append(value)
     listed = set(map(id, optimizer_variables(optimizer)))
     return [variable for variable in found if id(variable) not in listed]
+
+
+def _leaves(value: object) -> list[Any]:
+    """`tf.nest` would sort a dict's keys, which may be variables."""
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else None
+    return [value] if items is None else [leaf for item in items for leaf in _leaves(item)]
 
 
 def step_counter(optimizer: Optimizer) -> Any:
@@ -156,9 +158,9 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
     def unused(value: Any) -> Any:
         if is_optimizer(value):
             return clones.get(id(value)) or clones.setdefault(id(value), clone_optimizer(value, True))
-        if is_variable(value):
+        if is_variable(value) and not value.trainable:
             return tf.Variable(read(value), trainable=False)
-        if isinstance(value, (list, Mapping)) and any(map(is_variable, tf.nest.flatten(value))):
+        if isinstance(value, (list, Mapping)) and any(is_variable(v) and not v.trainable for v in _leaves(value)):
             return [] if isinstance(value, list) else {}  # Slots, which `build` makes anew.
         if isinstance(value, (list, dict)):
             return list(map(unused, value)) if isinstance(value, list) else dict(value)
@@ -168,7 +170,8 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
     if isinstance(optimizer, _MULTI):
         clones.update({id(member): clone_optimizer(member, same_rate) for member in optimizer.optimizers})
         settings["_optimizer_map"] = lambda variable: unused(optimizer._optimizer_map(variable))
-    vars(twin).update({name: unused(value) for name, value in settings.items()})
+    arguments = inspect.signature(type(optimizer).__init__).parameters  # A variable among them is the user's to change.
+    vars(twin).update({name: v if name in arguments and is_variable(v) else unused(v) for name, v in settings.items()})
     return twin
 
 
@@ -191,12 +194,15 @@ def move_into_scope(optimizer: Optimizer) -> None:
 
 def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     """Apply gradients that are already summed over the replicas."""
-    if _is_legacy(optimizer):
-        optimizer.apply_gradients(pairs, experimental_aggregate_gradients=False)
-    elif not KERAS_3:
-        optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
-    else:
-        optimizer.apply_gradients(pairs)
+    legacy = _is_legacy(optimizer)
+    summed = {"experimental_aggregate_gradients": False} if legacy else {"skip_gradients_aggregation": True}
+    optimizer.apply_gradients(pairs, **(summed if tf.distribute.has_strategy() and not KERAS_3 else {}))
+
+
+def gradient_overrides(optimizer: Optimizer) -> list[str]:
+    """A subclass's own methods by which Keras 2's `fit` would have it compute the gradients."""
+    names = () if KERAS_3 else ("minimize", "compute_gradients", "_compute_gradients", "_get_gradients")
+    return [name for name in names if not is_stock(getattr(optimizer, name, keras.Model))]
 
 
 @contextlib.contextmanager

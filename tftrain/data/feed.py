@@ -1,4 +1,4 @@
-"""Reads a pass ahead in the background, and stacks its batches so that one call can run many steps."""
+"""Reads a pass ahead in the background, and stacks its batches so that one dispatch can run many steps."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat.types import Tensor, Variable
-from tftrain.engine.loss_scale import is_state
 from tftrain.engine.replicas import Replicas
 
 
@@ -26,8 +25,6 @@ class Accumulator:
             self._sums.append({})
         with self._replicas.scope():
             for sums, weight in ((s, w) for s in self._sums for w in weights if id(w) not in s):
-                if is_state(weight):
-                    raise ValueError("accumulate= cannot average float8 scales. Use gradient_accumulation_steps.")
                 sums[id(weight)] = tf.Variable(
                     tf.zeros(weight.shape, compat.tf_variable(weight).dtype),
                     trainable=False,

@@ -10,7 +10,7 @@ from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Tensors, Variable
 from tftrain.data import batches
-from tftrain.data.batches import Batch
+from tftrain.data.batches import Batch, Shape
 from tftrain.data.pipelines import draws_without_state, operations
 from tftrain.engine import metrics, outputs, steps, watch
 from tftrain.engine.learner import Learner, unique
@@ -41,13 +41,7 @@ class Forward:
     """
 
     def __init__(
-        self,
-        learner: Learner,
-        training: bool,
-        batch: Batch,
-        shapes: Sequence[batches.Shape] | None,
-        xla: bool = False,
-        dense: bool = False,
+        self, learner: Learner, training: bool, batch: Batch, shapes: Sequence[Shape] | None, xla: bool, dense: bool
     ) -> None:
         """Traces for `shapes`; without them it stays eager, and runs `batch` once to no effect."""
         self._learner, self.training, self._layout, self._dense = learner, training, batch.form.layout, dense

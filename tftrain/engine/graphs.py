@@ -12,7 +12,7 @@ from tftrain.compat.types import Tensor
 
 
 def signature(function: Any) -> tuple[Any, ...]:
-    """Of a concrete function. It leaves out names, which TensorFlow numbers within a process."""
+    """Of a compiled loop, with the names of its metrics. Other names are left out: TensorFlow numbers them."""
     definition = function.graph.as_graph_def()
     library = {inner.signature.name: inner for inner in definition.library.function}
 
@@ -42,11 +42,7 @@ def signature(function: Any) -> tuple[Any, ...]:
         return total.digest()
 
     body = digest([], definition.node, [output.name for output in function.outputs])
-    return body, repr(_names(function.structured_outputs)), *map(_of_capture, function.captured_inputs)
-
-
-def _names(structure: Any) -> Any:
-    return tf.nest.map_structure(lambda _: None, structure)
+    return body, list(function.structured_outputs[1]), *map(_of_capture, function.captured_inputs)
 
 
 def _of_capture(tensor: Tensor) -> Any:

@@ -32,7 +32,7 @@ class Controls(NamedTuple):
 
     ends_group: Any
     bad_in_a_row: Any
-    patience: Any  # After this many bad batches in a row, the steps of the call do nothing.
+    patience: Any  # After this many bad batches in a row, the dispatch's other steps do nothing.
     rates: Sequence[Any]  # Of a per-step schedule.
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tftrain import compat
 from tftrain.compat import keras
-from tftrain.compat.types import Optimizer, Variable
+from tftrain.compat.types import Metric, Optimizer, Variable
 from tftrain.engine.loss import Loss
 from tftrain.engine.metrics import Metrics
 from tftrain.engine.rate import Rate
@@ -152,13 +152,12 @@ class Learner:
             found += [tracker for tracker in compat.loss_trackers(self.model) if tracker.name != "loss"]
         return {metric.name: metric for metric in found}
 
-    def metric_objects(self) -> list[Any]:
-        own = (
-            compat.overrides(self.model, name)
-            for name in ("train_step", "test_step", "compute_loss", "compute_metrics")
-        )
-        compiled = self.model.metrics if any(own) else []
-        return unique([*{**self.models_metrics(), **self.metrics.objects()}.values(), *compiled])
+    def metric_objects(self) -> list[Metric]:
+        """In the order of the state. Keras's own trackers count only if a method of the model may feed them."""
+        of_layers = {metric.name: metric for model in self.models.values() for metric in compat.layer_metrics(model)}
+        methods = ("train_step", "test_step", "compute_loss", "compute_metrics")
+        trackers = self.model.metrics if any(compat.overrides(self.model, name) for name in methods) else []
+        return unique([*(of_layers | self.metrics.objects()).values(), *trackers])
 
     def metric_variables(self) -> list[Any]:
         return unique(variable for metric in self.metric_objects() for variable in metric.variables)
@@ -193,6 +192,9 @@ class Learner:
                 f"{type(self.model).__name__} has its own {' and '.join(methods)}, which tftrain does not call. "
                 "Move what that does to the data into unpack=, and the rest into a callback or a Trainer subclass."
             )
+        for optimizer in (updater.optimizer for updater in self.updaters.values()):
+            if names := " and ".join(compat.gradient_overrides(optimizer)):
+                warn(f"{type(optimizer).__name__} has its own {names}, but tftrain calls only its apply_gradients.")
 
     def read_by_steps(self) -> list[Any]:
         return [self.steps, list(self.models.values()), self.loss and (self.loss.given, self.loss.weights)]

@@ -16,6 +16,7 @@ class LossScale:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._inner = optimizer, compat.inner_optimizer(optimizer)
         self._settings = compat.loss_scale_settings(optimizer)
+        self.is_wrapped = self._settings is not None
         self.variables: Sequence[Any] = ()  # The scale and the steps since it changed, if it is dynamic.
         replaced = [name for name in ("apply", "apply_gradients", "scale_loss") if hasattr(optimizer, name)]
         if self._settings and not all(compat.is_stock(getattr(optimizer, name)) for name in replaced):
@@ -23,10 +24,6 @@ class LossScale:
                 f"{type(optimizer).__name__} changes how a LossScaleOptimizer works, and tftrain's guard takes "
                 "over that work. Subclass the optimizer inside it instead."
             )
-
-    @property
-    def is_wrapped(self) -> bool:
-        return self._settings is not None
 
     def build(self, weights: Sequence[Variable]) -> None:
         self.variables = compat.loss_scale_variables(self._optimizer, weights) or ()
@@ -62,4 +59,4 @@ def own_scale(optimizer: Optimizer) -> Any:
 
 def is_state(variable: Variable) -> bool:
     """The "gradient" of a float8 layer's scale is its next value, and is never scaled."""
-    return bool(compat.KERAS_3 and vars(variable).get("_overwrite_with_gradient"))
+    return bool(compat.KERAS_3 and getattr(variable, "overwrite_with_gradient", False))

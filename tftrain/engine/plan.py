@@ -15,7 +15,7 @@ MAX_XLA_FORMS = 3
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv")
 # XLA lacks these, or drops them without a word.
-_NOT_IN_XLA = ("PyFunc", "EagerPyFunc", "Print", "CheckNumerics", "Lookup", "String", "Ragged", "Write", "DenseToDense")
+_NOT_IN_XLA = ("PyFunc", "EagerPyFunc", "Print", "CheckNumerics", "Lookup", "String", "Ragged", "Write", "DenseTo")
 _CHECKS_OF_KERAS = ("SparseSoftmaxCrossEntropyWithLogits", "assert_broadcastable", metrics.SCOPE)
 
 

@@ -1,4 +1,4 @@
-"""Runs many steps in one call from Python, compiled as the plan says."""
+"""Runs the many steps of a dispatch at once, compiled as the plan says."""
 
 import contextlib
 from collections.abc import Callable
@@ -83,7 +83,7 @@ class Runner:
             self._forwards, self._loops, self._group_ends = {}, {}, {}
 
     def prepare(self, chunk: Chunk, opens_pass: bool) -> bool:
-        """Trace what this chunk needs. Returns whether its first call will have to compile."""
+        """Trace what this chunk needs. Returns whether its first dispatch will have to compile."""
         if (chunk.form, opens_pass) != self._ready_for:
             self.forward = self._trace(chunk)
             if self.plan.mode is None:

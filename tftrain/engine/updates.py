@@ -1,6 +1,5 @@
 """Applies gradients through one optimizer, also to layers that it was not built for."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +53,8 @@ class Updater:
 
     def build(self, variables: Sequence[Variable], universe: Sequence[Variable], slots: int = 0) -> None:
         """Make optimizer state, and `slots` sums of gradients, for those of `variables` that have none."""
+        if (slots or self._replicas.strategy) and any(map(is_state, variables)):
+            raise ValueError("The scales of a float8 layer cannot be averaged by accumulate= or over replicas.")
         with self._replicas.scope():
             if not self.groups and compat.optimizer_is_built(self.optimizer):
                 self.groups.append((self.optimizer, [v for v in universe if compat.optimizer_knows(self.optimizer, v)]))
@@ -98,11 +99,7 @@ class Updater:
             for original, member in zip(originals, compat.members(twin), strict=False):
                 compat.copy_settings(original, member)
                 compat.write(compat.rate_source(member), current_rate(original))
-        with (
-            compat.no_aggregation([member for member, _ in active])
-            if self._replicas.strategy
-            else contextlib.nullcontext()
-        ):
+        with compat.no_aggregation([member for member, _ in active if self._replicas.strategy]):
             self._replicas.run(lambda own: self._apply_on_replica(own, variables, dense), gradients)
         # A Keras schedule goes by the original's count, which must go on while only a twin is at work.
         for optimizer in {id(o): o for o in (self.optimizer, *originals)}.values():

@@ -62,8 +62,6 @@ def reachable_variables(root: object) -> list[Variable]:
 class _Same:
     """Compares by identity, and keeps its value alive so that no other can take its address."""
 
-    __slots__ = ("value",)
-
     def __init__(self, value: Any) -> None:
         self.value = value
 

@@ -7,7 +7,6 @@ from tftrain.loop.open_run import OpenRun
 from tftrain.run import freezing
 from tftrain.run.callbacks import with_added_numbers
 from tftrain.run.request import Request
-from tftrain.support.types import Logs
 
 
 def train(run: OpenRun, request: Request) -> None:
@@ -69,11 +68,6 @@ def _end_epoch(run: OpenRun) -> None:
             run.progress.end_phase()
             run.saver.add_state()
     run.callbacks.raise_failure()
-    _warn_of_a_missing_monitor(run, logs)
-
-
-def _warn_of_a_missing_monitor(run: OpenRun, logs: Logs) -> None:
-    """No error, because a callback may add it only now and then."""
     missing = run.monitor.missing(run.callbacks.monitoring(), logs, "the first epoch did not log")
     if missing and len(run.history.epoch) == 1:
-        warn(missing)
+        warn(missing)  # No error, because a callback may add it only now and then.

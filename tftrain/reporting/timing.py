@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 _REMEDIES = {
     "data": "Load in parallel (workers= of a PyDataset, num_parallel_calls= in tf.data), or cache the batches.",
-    "callbacks": "Do their work less often, and avoid batch hooks, which cost a call each step.",
+    "callbacks": "Do their work less often, and avoid batch hooks, which cost a dispatch each step.",
     "validation": "Validate on fewer batches with val_steps=, or less often.",
     "saving": "Save less often (every_steps=, longer epochs), or to a faster disk.",
     "tracing": "Keep the values that the loss reads in variables, and pad batches to one shape.",

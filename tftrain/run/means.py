@@ -44,7 +44,7 @@ class Means:
 
 
 def _add_rows(totals: dict[Column, float], columns: list[Column], rows: np.ndarray) -> None:
-    """Row by row, so that the result does not depend on how the steps fell into calls."""
+    """Row by row, so that the result does not depend on how the steps fell into dispatches."""
     before = [[totals.get(column, 0.0) for column in columns]]
     totals.update(zip(columns, np.add.accumulate(np.concatenate([before, rows]))[-1].tolist(), strict=True))
 

@@ -48,20 +48,15 @@ class Saving:
             raise TypeError(f"monitor must be the name of a logged value; got {arguments.describe(self.monitor)}.")
         arguments.choice("mode", self.mode, ("auto", "min", "max"))
         arguments.choice("suffix", self.suffix, (".h5", ".weights.h5"))
-        checked: dict[str, object] = {
-            "keep_last": arguments.optional_count("keep_last", self.keep_last, 0),
-            "keep_every": arguments.optional_count("keep_every", self.keep_every),
-            "every_steps": arguments.optional_count("every_steps", self.every_steps),
-            "keep_states": arguments.count("keep_states", self.keep_states),
-        }
+        for name, least in (("keep_last", 0), ("keep_every", 1), ("every_steps", 1)):
+            vars(self)[name] = arguments.optional_count(name, getattr(self, name), least)
+        vars(self)["keep_states"] = arguments.count("keep_states", self.keep_states)
         if isinstance(self.keep_best, Mapping):
-            checked["keep_best"] = {n: arguments.count("keep_best", c, 0) for n, c in self.keep_best.items()}
+            vars(self)["keep_best"] = {n: arguments.count("keep_best", c, 0) for n, c in self.keep_best.items()}
         else:
-            checked["keep_best"] = arguments.optional_count("keep_best", self.keep_best, 0)
+            vars(self)["keep_best"] = arguments.optional_count("keep_best", self.keep_best, 0)
         if self.every_seconds is not None:
-            checked["every_seconds"] = arguments.number("every_seconds", self.every_seconds, positive=True)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            vars(self)["every_seconds"] = arguments.number("every_seconds", self.every_seconds, positive=True)
 
 
 def best_counts(saving: Saving, monitor: str | None) -> Mapping[str, int]:
