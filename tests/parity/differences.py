@@ -156,7 +156,7 @@ class StateInValidation(Allowance):
 
     def on_test_begin(self, logs=None):
         memories = [layer.states for layer in self.model.layers if getattr(layer, "stateful", False)]
-        variables = self.model.non_trainable_variables if KERAS_3 else tf.nest.flatten(memories)
+        variables = tf.nest.flatten(memories) + (self.model.non_trainable_variables if KERAS_3 else [])
         self.before = [(variable, variable.numpy()) for variable in variables]
 
     def on_test_end(self, logs=None):

@@ -178,4 +178,4 @@ def policy(name):
         keras.mixed_precision.set_global_policy(before)
 
 
-KIND = Kind("combinations", cases(), pack, quick=3)
+KIND = Kind("combinations", cases(), pack, quick=2)

@@ -171,4 +171,4 @@ def build(cases):
     return case.subject()
 
 
-KIND = Kind("differences", [Case(name, each) for name, builds in SHOWN_BY.items() for each in builds], pack, quick=2)
+KIND = Kind("differences", [Case(name, each) for name, builds in SHOWN_BY.items() for each in builds], pack, quick=1)

@@ -76,5 +76,5 @@ def setup_with(optimizer, ids=None, sparse=True, **rest):
     return Setup(model, "mse", optimizer, *data.split(arrays, *SIZES), **rest)
 
 
-OPTIMIZERS = Kind("optimizers", optimizer_cases(), lambda cases: pack(cases, build_optimizer), quick=6)
+OPTIMIZERS = Kind("optimizers", optimizer_cases(), lambda cases: pack(cases, build_optimizer), quick=3)
 SCHEDULES = Kind("schedules", schedule_cases(), lambda cases: pack(cases, build_schedule), quick=1)
