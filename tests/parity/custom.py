@@ -128,4 +128,4 @@ class UserModelWithLoss(UserModel):
 class UserModelWithStep(UserModel):
     def train_step(self, data):
         x, *rest = data
-        return super().train_step((self.factor * x, *rest))
+        return {**super().train_step((self.factor * x, *rest)), "input_level": tf.reduce_mean(x)}

@@ -128,6 +128,22 @@ class ScalarMetrics(Allowance):
         return repeated
 
 
+class ValuesOfOwnStep(Allowance):
+    """Averages over the samples what a model's own step returns beside its metrics."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.returned = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        if is_users(type(self.model).train_step):
+            self.returned.append({name: logs[name] for name in logs.keys() - self.model.get_metrics_result().keys()})
+
+    def on_epoch_end(self, epoch, logs=None):
+        for name in self.returned[0] if self.returned else ():
+            sizes = [len(batch[0]) for batch in self.setup.train]
+            logs[name] = np.average([each[name] for each in self.returned], weights=sizes)
+
+
 class NamesOfOutputs(Allowance):
     """Renames the parts of the loss."""
 
@@ -301,6 +317,7 @@ ALLOWANCES = {
     "Shapes": Shapes,
     "Masks in metrics": MasksInMetrics,
     "Scalar metrics": ScalarMetrics,
+    "Values of a model's own step": ValuesOfOwnStep,
     "Names of outputs": NamesOfOutputs,
     "Values by class": ValuesByClass,
     "State in validation": StateInValidation,

@@ -70,6 +70,11 @@ def one_value_a_batch():
     return stack((3,), metrics=[worst])
 
 
+def a_step_of_its_own():
+    model, arrays, _ = combinations.own_train_step("sum_over_batch_size")
+    return Setup(model, "mse", optimizers.SGD(0.1), *data.split(arrays))
+
+
 def nested_names():
     model, arrays, settings = combinations.nested_outputs("sum_over_batch_size")
     train, val = data.split(arrays[:2])
@@ -144,6 +149,7 @@ SHOWN_BY = {
     "Shapes": [flat_targets, a_weight_for_each_sequence],
     "Masks in metrics": [padded_sequences],
     "Scalar metrics": [one_value_a_batch],
+    "Values of a model's own step": [a_step_of_its_own],
     "Names of outputs": [nested_names],
     "Values by class": [two_thresholds],
     "State in validation": [memory_and_seeds],
@@ -163,7 +169,10 @@ SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in me
 
 
 def pack(cases):
-    return [Pack(case.subject.__name__, (case,), build, (Way(jit="eager"),)) for case in cases]
+    return [
+        Pack(case.subject.__name__, (case,), build, (Way(jit="eager", compiled=case.subject is a_step_of_its_own),))
+        for case in cases
+    ]
 
 
 def build(cases):
