@@ -128,6 +128,22 @@ class ScalarMetrics(Allowance):
         return repeated
 
 
+class ValuesOfOwnStep(Allowance):
+    """Averages over the samples what a model's own step returns beside its metrics."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.returned = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        if is_users(type(self.model).train_step):
+            self.returned.append({name: logs[name] for name in logs.keys() - self.model.get_metrics_result().keys()})
+
+    def on_epoch_end(self, epoch, logs=None):
+        for name in self.returned[0] if self.returned else ():
+            sizes = [len(batch[0]) for batch in self.setup.train]
+            logs[name] = np.average([each[name] for each in self.returned], weights=sizes)
+
+
 class NamesOfOutputs(Allowance):
     """Renames the parts of the loss."""
 
@@ -156,7 +172,7 @@ class StateInValidation(Allowance):
 
     def on_test_begin(self, logs=None):
         memories = [layer.states for layer in self.model.layers if getattr(layer, "stateful", False)]
-        variables = self.model.non_trainable_variables if KERAS_3 else tf.nest.flatten(memories)
+        variables = tf.nest.flatten(memories) + (self.model.non_trainable_variables if KERAS_3 else [])
         self.before = [(variable, variable.numpy()) for variable in variables]
 
     def on_test_end(self, logs=None):
@@ -219,22 +235,6 @@ class LearningRate(Allowance):
 
     def on_epoch_end(self, epoch, logs=None):
         logs["learning_rate"] = self.rate
-
-
-class ValuesOfAModelsOwnStep(Allowance):
-    """Averages what a step of the model's own returns beside its metrics."""
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.rows = []
-
-    def on_train_batch_end(self, batch, logs=None):
-        if "spread" in logs:
-            self.rows.append((float(logs["spread"]), len(self.setup.train[batch][0])))
-
-    def on_epoch_end(self, epoch, logs=None):
-        if self.rows:
-            values, samples = zip(*self.rows, strict=True)
-            logs["spread"] = np.average(values, weights=samples)
 
 
 class NonFiniteBatches(Allowance):
@@ -317,6 +317,7 @@ ALLOWANCES = {
     "Shapes": Shapes,
     "Masks in metrics": MasksInMetrics,
     "Scalar metrics": ScalarMetrics,
+    "Values of a model's own step": ValuesOfOwnStep,
     "Names of outputs": NamesOfOutputs,
     "Values by class": ValuesByClass,
     "State in validation": StateInValidation,
@@ -324,7 +325,6 @@ ALLOWANCES = {
     "Sparse gradients": SparseGradients,
     "Averaged weights": AveragedWeights,
     "Learning rate": LearningRate,
-    "Values of a model's own step": ValuesOfAModelsOwnStep,
     "Non-finite batches": NonFiniteBatches,
     "Plain functions": PlainFunctions,
     "Flat metric lists": FlatMetricLists,

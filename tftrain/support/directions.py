@@ -14,10 +14,7 @@ _TOO_SHORT = ("f1", "r2", "map", "err")  # To be recognised at the end of a long
 def guess(name: str) -> str | None:
     """Either "min" or "max", or None. Only whole words count: "gloss_accuracy" is no loss, and "decoder2" no R²."""
     name = re.sub(r"(?i)f1(score)?$", " f1", name.removeprefix("val_"))
-    words = re.findall(
-        r"IoU|mAP|FBeta|[FfRr]\d|[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub(r"(?<=[A-Za-z]{2})\d+", " ", name)
-    )
-    words = [word.lower() for word in words] or [""]
+    words = [word.lower() for word in _WORD.findall(re.sub(r"(?<=[A-Za-z]{2})\d+", " ", name))] or [""]
     if words[-1] in _NOUNS:
         return _WORDS[words[-1]]
     found = {"min"} if words[0] == "loss" else {_WORDS[word] for word in words if word in _WORDS}

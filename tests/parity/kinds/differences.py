@@ -70,6 +70,11 @@ def one_value_a_batch():
     return stack((3,), metrics=[worst])
 
 
+def a_step_of_its_own():
+    model, arrays, _ = combinations.own_train_step("sum_over_batch_size")
+    return Setup(model, "mse", optimizers.SGD(0.1), *data.split(arrays))
+
+
 def nested_names():
     model, arrays, settings = combinations.nested_outputs("sum_over_batch_size")
     train, val = data.split(arrays[:2])
@@ -103,16 +108,6 @@ def averages():
 def falling_rate():
     schedule = optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
     return setup_with(optimizers.SGD(schedule), schedule=schedule)
-
-
-class WithSpread(keras.Sequential):
-    def train_step(self, batch):
-        return {**super().train_step(batch), "spread": tf.math.reduce_std(batch[0])}
-
-
-def own_step():
-    setup = stack((3,))
-    return dataclasses.replace(setup, model=WithSpread([keras.Input((3,)), *setup.model.layers]))
 
 
 def nan_in_a_batch():
@@ -154,6 +149,7 @@ SHOWN_BY = {
     "Shapes": [flat_targets, a_weight_for_each_sequence],
     "Masks in metrics": [padded_sequences],
     "Scalar metrics": [one_value_a_batch],
+    "Values of a model's own step": [a_step_of_its_own],
     "Names of outputs": [nested_names],
     "Values by class": [two_thresholds],
     "State in validation": [memory_and_seeds],
@@ -161,7 +157,6 @@ SHOWN_BY = {
     "Sparse gradients": [repeated_rows],
     "Averaged weights": [averages],
     "Learning rate": [falling_rate],
-    "Values of a model's own step": [own_step],
     "Non-finite batches": [nan_in_a_batch],
     "Plain functions": [function_of_all_outputs],
     "Flat metric lists": [flat_list],
@@ -174,10 +169,10 @@ SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in me
 
 
 def pack(cases):
-    def way(case):  # Only a trace tells a metric's result from a plain value.
-        return Way(jit=False, compiled=True) if case.subject is own_step else Way(jit="eager")
-
-    return [Pack(case.subject.__name__, (case,), build, (way(case),)) for case in cases]
+    return [
+        Pack(case.subject.__name__, (case,), build, (Way(jit="eager", compiled=case.subject is a_step_of_its_own),))
+        for case in cases
+    ]
 
 
 def build(cases):
@@ -185,4 +180,4 @@ def build(cases):
     return case.subject()
 
 
-KIND = Kind("differences", [Case(name, each) for name, builds in SHOWN_BY.items() for each in builds], pack, quick=2)
+KIND = Kind("differences", [Case(name, each) for name, builds in SHOWN_BY.items() for each in builds], pack, quick=1)
