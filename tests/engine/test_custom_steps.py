@@ -101,8 +101,7 @@ def test_a_models_own_step_gives_what_model_fit_gives(jit):
     history = fit.fit(x, x, batch_size=8, epochs=3, shuffle=False).history
     assert history["loss"] == approx(expected["loss"], abs=1e-5)
     assert history["val_loss"][-1] < history["val_loss"][0]
-    if jit != "eager":  # A mean over the epoch, where Keras logs the last batch's.
-        assert history["kl"] != approx(expected["kl"])
+    assert history["kl"] != approx(expected["kl"])  # A mean over the epoch, where Keras logs the last batch's.
 
 
 @pytest.mark.core

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
@@ -67,17 +68,24 @@ class Forward:
             used = [*self._function.variables, *self._own_optimizer_variables()]
             by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
             self.written = [by_handle[id(h)] for h in compat.written_handles(self.graph) if id(h) in by_handle]
-        self.running = self._running_values()
+            self.running = self._running_values()
         self._logged.clear()
         self._sort_metrics()
         self._build_optimizers()
 
     def __call__(self, leaves: Sequence[Any], counters: Counters) -> dict[str, Any]:
-        return self._function(list(leaves), counters)
+        result = self._function(list(leaves), counters)
+        # XLA takes all that a computed shape depends on for constants: it would compile each step, with stale metrics.
+        for gradients, (_, variables, _) in zip(result["gradients"], self.updates, strict=True):
+            for place, (sparse, variable) in enumerate(zip(gradients, variables, strict=True)):
+                if isinstance(sparse, tf.IndexedSlices):
+                    gradients[place] = tf.IndexedSlices(sparse.values, sparse.indices, tf.constant([*variable.shape]))
+        return result
 
     @functools.cached_property
-    def has_loops(self) -> bool:
-        return any("While" in node.op for node in operations(self.graph))
+    def needs_shapes_for_xla(self) -> bool:
+        """Loops do, and so does Keras 2's check of a metric's weights."""
+        return any("While" in node.op or "DenseTo" in node.op for node in operations(self.graph))
 
     def unsaveable_state(self, within_epoch: bool) -> str | None:
         """Why a resumed run would not go on as an uninterrupted one, and the remedy."""
@@ -204,8 +212,6 @@ class Forward:
     def _running_values(self) -> set[str]:
         """The logged values that are a metric's result already, and must not be averaged again."""
         handles = {id(c.handle) for variable in self._learner.metric_variables() for c in compat.copies(variable)}
-        if self.graph is None:
-            return set(self.columns) if self.own_step and handles else set()
         pending = [op for outer, inner in self.graph.captures if id(outer) in handles for op in inner.consumers()]
         reached = set()
         while pending:
@@ -268,10 +274,15 @@ class Forward:
             before[id(variable)] = variable.read_value()
             return variable
 
-        zero = tf.constant(0, tf.int64)
+        zero, is_custom = tf.constant(0, tf.int64), not learner.steps_log_alike() or learner.uses_models_metrics()
         with tf.variable_creator_scope(note_first_value), Stash() as stash:
             stash.add_metrics(known := learner.metric_objects())
+            # Without a graph, a logged value shows that it is a metric's result by repeating that of an odd state.
+            for number, variable in enumerate(learner.metric_variables() if is_custom else (), start=2):
+                compat.write(variable, np.full(variable.shape, number**0.5))
             self._run(batch.leaves, Counters(tf.constant(batch.form.samples), zero, zero))
+            results = tf.nest.flatten([m.result() for m in learner.metric_objects() if is_custom and m.variables])
+            self.running = {name for name, v in self._logged.items() if any(np.array_equal(v, r) for r in results)}
         for metric in learner.metric_objects():
             if not any(metric is other for other in known):
                 metric.reset_state()

@@ -90,7 +90,7 @@ class Runner:
                 graph, replicas = self.forward.graph, self._learner.replicas
                 self.plan.mode, self.plan.reason = plan.choose(graph, chunk.form, replicas, self.jit, self._training)
             self._mode = self.plan.mode_for(chunk.form, opens_pass, forced=self.jit is True)
-            if self._mode in _XLA_MODES and self.forward.has_loops:
+            if self._mode in _XLA_MODES and self.forward.needs_shapes_for_xla:
                 self.forward = self._trace(chunk, xla=True)
             self._ready_for = chunk.form, opens_pass
         return self._loop_key(chunk, self.plan.careful) not in self._loops

@@ -51,6 +51,7 @@ def build(cases):
 
 def counts_other_than_samples(case):
     by_weights = case.options.get("reduction") == "mean_with_sample_weight"
+    by_weights &= case.name not in ("Dice", "Tversky") or "axis" in case.options  # One scalar counts as its samples.
     return by_weights or "ignore_class" in case.options or case.name.lower() == "circle"
 
 
