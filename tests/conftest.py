@@ -30,6 +30,19 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+def pytest_runtest_teardown():
+    gc.freeze()  # Freeing the graphs of hundreds of tests stalls for a minute, and they are small.
+
+
+@pytest.fixture(autouse=True)
+def _optimize_graphs_where_they_are_the_subject(request):
+    """Elsewhere that would only add a fifth to the time."""
+    import tensorflow as tf
+
+    wanted = request.path.parent.name in ("engine", "parity", "compat")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not wanted})
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

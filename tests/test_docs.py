@@ -1,5 +1,6 @@
 """Runs the code samples of the README and the manual."""
 
+import functools
 import inspect
 import re
 import shutil
@@ -15,6 +16,7 @@ from tests.helpers import ROOT, SPARSE, keras, layers, net, python, same_bits, s
 from tftrain.engine import plan
 
 pytestmark = pytest.mark.once
+MirroredStrategy, CPUS = tf.distribute.MirroredStrategy, ["CPU:0", "CPU:1"]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = [
     pytest.param(code, page.stem == "README", id=f"{page.stem}-{number}")
@@ -47,6 +49,8 @@ def given(history):
 def test_a_sample_runs(code, stands_alone, finished_run, monkeypatch):
     if not stands_alone:  # XLA would take most of the time, and has tests of its own.
         monkeypatch.setattr(plan, "choose", lambda *_: (plan.GRAPH, "a sample"))
+    # TensorFlow's collectives serve only one number of replicas in a process, and the other tests have two.
+    monkeypatch.setattr(MirroredStrategy, "__init__", functools.partialmethod(MirroredStrategy.__init__, CPUS))
     shutil.copytree(finished_run[0], "runs/done")
     Path("sample.py").write_text(code)  # AutoGraph reads the source.
     names = {} if stands_alone else given(finished_run[1])

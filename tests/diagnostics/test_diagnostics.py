@@ -26,6 +26,7 @@ from tests.helpers import (
     trainer,
 )
 from tftrain import check, compat, find_lr
+from tftrain.support import plots
 
 FROM_LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -139,5 +140,5 @@ def test_find_lr_on_a_parabola():
     assert result.losses[:3] == approx([1e4, 1e4 * 0.998**2, 1e4 * (0.998 * (1 - 2 * result.rates[1])) ** 2])
     assert 0.02 <= result.suggestion <= 0.25
     assert len(result.rates) < 19
-    if tftrain.plots.available():
+    if plots.available():
         assert result.plot("rates.png").axes[0].get_xscale() == "log"

@@ -55,7 +55,7 @@ def test_any_damage_to_a_state_file_is_noticed(data):
     state = {"weights": [np.arange(6.0).reshape(2, 3), np.zeros(())], "rest": {1: ("é", None, math.inf)}}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "a.state"
-        state_file.prepare_write(path, state)()
+        state_file.encode(state)(path)
         whole = state_file.read(path)
         assert whole["rest"] == state["rest"]
         assert same_bits(whole["weights"], state["weights"])
@@ -82,7 +82,7 @@ def test_a_header_cannot_make_the_reader_allocate_or_unpickle():
         with pytest.raises(state_file.Damaged, match="does not fit its content"):
             state_file.read(crafted(arrays=[array]))
     with pytest.raises(CheckpointError, match="Upgrade"):
-        state_file.read(crafted(version=2))
+        state_file.read(crafted(version=state_file.VERSION + 1))
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
