@@ -49,8 +49,9 @@ def given(history):
 def test_a_sample_runs(code, stands_alone, finished_run, monkeypatch):
     if not stands_alone:  # XLA would take most of the time, and has tests of its own.
         monkeypatch.setattr(plan, "choose", lambda *_: (plan.GRAPH, "a sample"))
-    # TensorFlow's collectives serve only one number of replicas in a process, and the other tests have two.
-    monkeypatch.setattr(MirroredStrategy, "__init__", functools.partialmethod(MirroredStrategy.__init__, CPUS))
+    # Two strategies in one process would use the same keys for their collectives, so this one uses none.
+    plain = functools.partialmethod(MirroredStrategy.__init__, CPUS, tf.distribute.ReductionToOneDevice())
+    monkeypatch.setattr(MirroredStrategy, "__init__", plain)
     shutil.copytree(finished_run[0], "runs/done")
     Path("sample.py").write_text(code)  # AutoGraph reads the source.
     names = {} if stands_alone else given(finished_run[1])
