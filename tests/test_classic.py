@@ -45,9 +45,8 @@ class OwnHistory(keras.callbacks.Callback):
 
 def endless(size):
     x, y = samples()
-    random = np.random.default_rng(size)  # See the limit on global generators in docs/resuming.md.
     while True:
-        rows = random.integers(0, len(x), size)
+        rows = np.random.randint(0, len(x), size)
         yield x[rows], y[rows]
 
 

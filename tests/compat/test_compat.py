@@ -49,6 +49,7 @@ def test_the_global_seed_is_set_for_a_while():
     assert [flag for _, flag, _ in compat.dataset_stages(seeded)] == [False, False]
     assert [(flag, len(graphs)) for _, flag, graphs in compat.dataset_stages(unseeded)][:2] == [(False, 1), (True, 0)]
     assert compat.ops_are_deterministic() is False
+    assert compat.without_last_prefetch(seeded.prefetch(1)) is seeded is compat.without_last_prefetch(seeded)
 
 
 def test_plain_variables_and_the_strategy_of_a_model():

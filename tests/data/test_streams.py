@@ -1,6 +1,7 @@
 """With `steps`, endless data goes on across epochs, and finite data restarts."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -40,6 +41,13 @@ class Noisy:
             yield batch_with_losses(np.random.rand())
 
 
+def slow_draws():
+    """So that a stage which reads ahead would still be drawing when an epoch has ended."""
+    while True:
+        time.sleep(0.005)
+        yield np.random.rand()
+
+
 ENDLESS = {
     "repeated": lambda: six().repeat(),
     "repeated, of unknown length": lambda: generated(lambda: range(6)).repeat(),
@@ -61,7 +69,15 @@ def test_endless_data_goes_on_also_after_a_stop(kind):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("make", [Noisy, lambda: six().shuffle(6, seed=0).repeat()])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Noisy,
+        lambda: six().shuffle(6, seed=0).repeat(),
+        lambda: generated(slow_draws),
+        lambda: generated(slow_draws).prefetch(4),
+    ],
+)
 def test_random_endless_data_resumes_exactly(make):
     losses(make(), "run", epochs=2)
     losses(make(), "run", max_steps=7)

@@ -2,7 +2,9 @@
 
 # isort: off
 from tftrain.compat.callbacks import CALLBACK_FIELDS, overrides_hook, running_metrics, settle_mode
-from tftrain.compat.graphs import autograph, dataset_stages, needs_xla_trace, ops_are_deterministic, written_handles
+from tftrain.compat.graphs import (
+    autograph, dataset_stages, needs_xla_trace, ops_are_deterministic, without_last_prefetch, written_handles,
+)  # fmt: skip
 from tftrain.compat.lookups import get_lookup, lookup_layers, set_lookup
 from tftrain.compat.losses import (
     added_loss, as_compile_passes, as_loss, comes_from_logits, mask_of, redirected_losses, reduced, unreduced,

@@ -29,6 +29,10 @@ def dataset_stages(dataset: tf.data.Dataset) -> Iterator[tuple[str, bool, list[A
         yield from dataset_stages(source)
 
 
+def without_last_prefetch(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return dataset._inputs()[0] if type(dataset).__name__.lstrip("_") == "PrefetchDataset" else dataset
+
+
 def ops_are_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 

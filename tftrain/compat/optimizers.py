@@ -196,6 +196,8 @@ def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     """Apply gradients that are already summed over the replicas."""
     legacy = _is_legacy(optimizer)
     summed = {"experimental_aggregate_gradients": False} if legacy else {"skip_gradients_aggregation": True}
+    if not KERAS_3:  # Its sum over one replica refuses a mix of tensors from inside and outside a `tf.cond`.
+        pairs = [(tf.identity(gradient), variable) for gradient, variable in pairs]
     optimizer.apply_gradients(pairs, **(summed if tf.distribute.has_strategy() and not KERAS_3 else {}))
 
 

@@ -22,6 +22,16 @@ def draws_without_state(node: Any) -> bool:
     return "seed" in node.attr and "seed2" in node.attr and not node.op.startswith("Cudnn")
 
 
+def on_demand(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Python code in a pipeline may draw from the global generators, so it must not run while the feed is paused."""
+    graphs = (graph for _, _, graphs in compat.dataset_stages(dataset) for graph in graphs)
+    if not any("PyFunc" in node.op for graph in graphs for node in operations(graph)):
+        return dataset
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return compat.without_last_prefetch(dataset).with_options(options)
+
+
 def why_inexact(dataset: tf.data.Dataset) -> str | None:
     seed_it = "Give it a seed, or call keras.utils.set_random_seed before building the Dataset"
     for kind, unseeded, graphs in compat.dataset_stages(dataset):

@@ -182,8 +182,11 @@ class DatasetSource(Source):
         return pipelines.why_inexact(self.data)
 
     def _items(self) -> Iterator[Any]:
-        notes(self.data).passes += 1
-        return iter(self.data)
+        known = notes(self.data)
+        known.passes += 1
+        if known.on_demand is None:
+            known.on_demand = pipelines.on_demand(self.data)
+        return iter(known.on_demand)
 
 
 class IndexedSource(Source):

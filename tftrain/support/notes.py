@@ -15,6 +15,7 @@ class Notes:
     # Of data that changes from pass to pass, and may outlive one run to serve the next.
     passes: int = 0
     pass_begun: bool = False
+    on_demand: Any = None  # Of a `tf.data` pipeline: the one that is read in its place.
 
 
 def notes(owner: object, keep: bool = True) -> Notes:
