@@ -23,19 +23,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, so that reading a history does not import TensorFlow.
-_HOMES = {
-    "Trainer": "trainer",
-    "fit_one_epoch": "classic",
-    "resume": "classic",
-    "LossHistory": "reporting.loss_history",
-    "Saving": "storage.saving",
-    "save_weights": "storage.weights",
-    "load_weights": "storage.weights",
-    "BatchViewer": "reporting.viewer",
-    "check": "diagnostics.preflight",
-    "find_lr": "diagnostics.range_test",
-    "enable_memory_growth": "engine.replicas",
-}
+_MODULES = (
+    *("storage.saving", "storage.weights", "reporting.loss_history", "reporting.viewer", "engine.replicas"),
+    *("trainer", "classic", "diagnostics.preflight", "diagnostics.range_test"),
+)
 __all__ = [  # noqa: RUF022  (The reference has them in this order.)
     "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",
     "load_weights", "BatchViewer", "check", "find_lr", "enable_memory_growth", "TrainingError", "DataError",
@@ -44,9 +35,10 @@ __all__ = [  # noqa: RUF022  (The reference has them in this order.)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'tftrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tftrain.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"tftrain.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

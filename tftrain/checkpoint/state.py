@@ -114,7 +114,7 @@ def restore_records(run: Run, state: State, untraced: Untraced | None = None) ->
 
 
 def restore_traced(run: Run, untraced: Untraced) -> None:
-    variables = run.learner.metric_variables()
+    variables, run.untraced = run.learner.metric_variables(), None
     # Format 1 has a compiled model's unused trackers after them.
     if untraced.metrics and not _assign_if_fit(variables, untraced.metrics[: len(variables)]):
         warn("The metrics differ from the saved run's, so this epoch's cover only its remaining batches.")

@@ -40,7 +40,6 @@ class Writer:
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
-            self._thread = None
         self.raise_failure()
 
     def raise_failure(self) -> None:

@@ -24,11 +24,9 @@ class Consensus:
         """The limit holds only once a step has run, so that a call always gets somewhere."""
         self._deadline, self._first_step = deadline, self._run.progress.step
 
-    def is_out_of_time(self) -> bool:
-        return time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
-
     def wants_to_stop(self) -> bool:
-        return bool(self.signals.received) or self.is_out_of_time()
+        out_of_time = time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
+        return out_of_time or bool(self.signals.received)
 
     def agree(self, steps: int = 0, data_ended: bool = False) -> Vote:
         """This is where a signal, or a hook's exception, takes effect."""
@@ -40,7 +38,7 @@ class Consensus:
 
     def share(self, steps: int = 0, data_ended: bool = False) -> Vote:
         """Also a signal, a callback's request to stop, and the chief's rate."""
-        model, learner, vote = self._run.model, self._run.learner, Vote(steps, data_ended, self.is_out_of_time())
+        model, learner, vote = self._run.model, self._run.learner, Vote(steps, data_ended, self.wants_to_stop())
         if learner.replicas.workers.count == 1:
             return vote
         own = (*vote, self.signals.received, bool(getattr(model, "stop_training", False)), learner.rate.read())

@@ -64,7 +64,8 @@ def _end_epoch(run: OpenRun) -> None:
         run.reporter.end_epoch(logs, run.history, run.monitor.mode)
         if run.has_work() or run.callbacks.failed:
             run.saver.add_state()
-        elif not phase.replaces_weights(run):  # Or else the state waits for the phase's end, to hold both weights.
+        # Where the phase's end replaces the weights, the state waits for it, to hold both.
+        elif not (run.final_weights.optimizer_replaces() or run.callbacks.restores_best()):
             run.progress.end_phase()
             run.saver.add_state()
     run.callbacks.raise_failure()

@@ -54,10 +54,6 @@ def close(run: OpenRun) -> None:
             end(run)
 
 
-def replaces_weights(run: OpenRun) -> bool:
-    return run.final_weights.optimizer_replaces() or run.callbacks.restores_best()
-
-
 def find_nothing_to_do(run: OpenRun) -> None:
     progress, request, wording = run.progress, run.request, run.request.wording
     if not progress.ended and not progress.begun and (progress.stopped or progress.epoch == request.epochs):

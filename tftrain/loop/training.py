@@ -61,10 +61,10 @@ def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
 
 def _after_tracing(run: OpenRun, forward: Forward) -> None:
     """What has to wait for the step to be traced, and still comes before it runs."""
-    if untraced := run.take_untraced():
+    if run.untraced:
         if why := forward.unsaveable_state(within_epoch=run.progress.position > 0):
             warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
-        state.restore_traced(run, untraced)
+        state.restore_traced(run, run.untraced)
     names, validates = forward.names(), run.request.val is not None
     names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
     more_may_come = run.callbacks.may_add_logs() or bool(forward.python_metrics)

@@ -88,10 +88,6 @@ class Run:
         self.final_weights.reset()
         self.callbacks.forget_patience()
 
-    def take_untraced(self) -> Untraced | None:
-        untraced, self.untraced = self.untraced, None
-        return untraced
-
     def move_to_epoch(self, epoch: int) -> None:
         self.progress.move_to_epoch(epoch)
         self.untraced = self.untraced and self.untraced._replace(metrics=[])
