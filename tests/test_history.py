@@ -95,3 +95,9 @@ def test_files_that_count_epochs_from_0(text):
     Path("log.csv").write_text(text)
     read = History.read("log.csv")
     assert (read.epoch, read.history["loss"]) == ([0, 1], approx([0.5, math.nan], nan_ok=True))
+
+
+def test_a_csv_logger_that_begins_late_and_has_a_value_for_each_class():
+    Path("log.csv").write_text('epoch,f1,loss\n2,"""[0.25, 0.5]""",3\n3,NA,2\n')
+    read = History.read("log.csv")
+    assert (read.epoch, read.history["f1_1"]) == ([2, 3], approx([0.5, math.nan], nan_ok=True))

@@ -15,7 +15,7 @@ TREES = {name: ast.parse(source) for name, source in SOURCES.items()}
 # Each may import only those after it.
 ORDER = (
     *("classic", "diagnostics", "handle", "trainer", "config", "loop", "checkpoint", "run", "reporting", "storage"),
-    *("engine", "data", "compat", "schedules", "history", "errors", "support"),
+    *("engine", "data", "compat", "schedules", "history", "support", "errors"),
 )
 
 

@@ -47,8 +47,8 @@ FORMAT_1 = {
 }
 FORMAT_2 = {
     **FORMAT_1,
-    "state": FORMAT_1["state"] + " lookups",
-    "progress": FORMAT_1["progress"] + " stream",
+    "state": FORMAT_1["state"] + " lookups hyperparameters unwritten",
+    "progress": FORMAT_1["progress"] + " stream sample loaders limits finished optimizer_origin",
     "means": FORMAT_1["means"] + " counts",
     "rate": "rates scalings scheduled",
     "plan": FORMAT_1["plan"] + " careful",

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from tftrain import compat
@@ -14,12 +13,14 @@ from tftrain.compat import keras
 from tftrain.compat.types import Callback, Data, Losses, Model, Optimizer
 from tftrain.handle import Handle
 from tftrain.reporting.display import choose_display
-from tftrain.run import callbacks
+from tftrain.run import callbacks, hyperparameters
 from tftrain.run.options import Options
+from tftrain.run.origins import Origins
 from tftrain.run.request import Request, Start, Wording
-from tftrain.storage.folder import RunFolder
+from tftrain.storage import weights
 from tftrain.storage.state_file import Saved
-from tftrain.support import arguments
+from tftrain.storage.store import folder_at
+from tftrain.support import arguments, urls
 from tftrain.support.notes import notes
 from tftrain.support.types import Logs, StrPath
 from tftrain.trainer import Trainer
@@ -37,23 +38,27 @@ _DEFAULTS = {
 class _ClassicRun:
     """What lasts from call to call. It lives on the model, so deleting the model frees it."""
 
-    folder: Path | None
+    folder: urls.Location | None
     handle: Handle | None = None
     epochs: int | None = None
     saved: Saved | None = None  # What `resume` has found, until a call has gone on from it.
     has_weights: bool = False
+    unended: int | None = None  # The `Epoch` of a phase that was stopped within its `on_train_end`.
+    origins: Origins = field(default_factory=Origins)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the model has no run.
 
 
-def _run_of(net: Model, folder: Path | None, fresh: bool = False) -> _ClassicRun:
+def _run_of(net: Model, folder: urls.Location | None, fresh: bool = False) -> _ClassicRun:
     if not isinstance(net, keras.Model):
         raise TypeError(f"net must be a Keras model; got {arguments.describe(net)}. The order is {_ORDER}.")
     run = notes(net).classic_run
     if run is None or run.folder != folder or fresh:
-        if run is not None and run.handle is not None:
-            run.handle.release()
+        if run is not None:
+            run.origins.stop_watching()
+            if run.handle is not None:
+                run.handle.release()
         run = notes(net).classic_run = _ClassicRun(folder)
     return run
 
@@ -65,21 +70,26 @@ def resume(net: Model, save_dir: StrPath = "logs") -> int:
 
     Args:
         net: The model.
-        save_dir: The run's folder.
+        save_dir: The run's folder, or its URL.
 
     Example:
         for epoch in range(tftrain.resume(model, "logs"), 2):
             tftrain.fit_one_epoch(model, loss, None, optimizer, epoch, None, None, train, None, 2)
     """
-    folder = arguments.path("save_dir", save_dir)
+    folder = urls.location("save_dir", save_dir)
     run = _run_of(net, folder, fresh=True)
-    run.saved = RunFolder(folder).newest_state()
+    with run.origins.resuming():
+        run.saved = folder_at(folder).newest_state()
+        if run.saved is not None and compat.is_built(net):
+            state.restore_weights(net, run.saved)
+            hyperparameters.restore_layers(net, run.saved.state["hyperparameters"])
+            run.has_weights, notes(net).last_weight = True, weights.last_weight(net)
     if run.saved is None:
         return 0
-    if compat.is_built(net):
-        state.restore_weights(net, run.saved)
-        run.has_weights = True
     progress = run.saved.state["progress"]
+    if not progress["ended"] and progress["limits"] and progress["epoch"] == progress["limits"][0]:
+        run.unended = int(progress["epoch"])
+        return run.unended - 1  # The call for that epoch trains nothing, and ends the phase.
     if progress["ended"] and run.saved.state["verbose"]:
         choose_display(2).say(
             f"The run in {folder} ended a phase after epoch {progress['epoch']}. To train more, raise Epoch; "
@@ -120,7 +130,7 @@ def fit_one_epoch(
         gen: The training data, of any kind that `Trainer.fit` takes.
         gen_val: The validation data, or `None`.
         Epoch: The epoch at which this phase ends.
-        save_dir: The run's folder. `None` writes nothing.
+        save_dir: The run's folder, or its URL. `None` writes nothing.
         save_period: The epochs between two files named by loss. A phase's last epoch always has one.
         batch_size: As in `Trainer.fit`, like `shuffle` and `val_every`.
         **options: Those of `Trainer`, but for `run_dir`.
@@ -133,8 +143,9 @@ def fit_one_epoch(
     if "run_dir" in options:
         raise TypeError("fit_one_epoch names its folder save_dir, not run_dir.")
     arguments.known_keys("option of fit_one_epoch:", options, _DEFAULTS)
-    folder = None if save_dir is None else arguments.path("save_dir", save_dir)
+    folder = None if save_dir is None else urls.location("save_dir", save_dir)
     run = _run_of(net, folder)
+    run.origins.stop_watching()
     try:
         epoch, Epoch = arguments.count("epoch", epoch, 0), arguments.count("Epoch", Epoch)
         request = Request(
@@ -149,6 +160,7 @@ def fit_one_epoch(
         raise ValueError(f"epoch counts from 0 and must be below Epoch, the total; got epoch={epoch}, Epoch={Epoch}.")
     options = {**_DEFAULTS, **options, "run_dir": folder}
     options["callbacks"] = [*first_callback, *callbacks.checked(options["callbacks"])]
+    origin = run.origins.of(getattr(net, "optimizer", None) if optimizer is None else optimizer)
     handle, before = run.handle, run.handle and run.handle.trainer.optimizer
     if handle is None:
         handle = run.handle = Handle(Trainer(net, multiloss, optimizer, **options))
@@ -157,10 +169,13 @@ def fit_one_epoch(
         if Epoch != run.epochs and epoch >= handle.progress.epoch and not handle.progress.begun:
             handle.trainer.close()  # The script left the last phase before its end.
         handle.configure(multiloss, optimizer, checked)
-    start = Start(epoch, run.saved, run.has_weights, new_optimizer=handle.trainer.optimizer is not before)
+    if run.unended == epoch + 1:
+        epoch = Epoch = run.unended
+        request = dataclasses.replace(request, epochs=Epoch)
+    start = Start(epoch, run.saved, run.has_weights, handle.trainer.optimizer is not before, origin)
     run.epochs, unopened = Epoch, handle.progress
     try:
         return handle.train(dataclasses.replace(request, start=start))
     finally:
         if handle.progress is not unopened:
-            run.saved = None
+            run.saved = run.unended = None

@@ -13,7 +13,7 @@ from tftrain import schedules
 from tftrain.compat import keras
 from tftrain.run.options import Options
 from tftrain.storage.saving import Saving
-from tftrain.support import arguments
+from tftrain.support import arguments, urls
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options) if field.default is dataclasses.MISSING]
 _KEYS = (*_OPTIONS, "loss", "optimizer", "parent_dir", "name", "pretrained")
@@ -43,12 +43,14 @@ def trainer_arguments(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict
     if pretrained is not None:
         pretrained = dict(pretrained) if isinstance(pretrained, Mapping) else {"path": pretrained}
         arguments.known_keys("key in pretrained:", pretrained, ("path", "by_name", "skip_mismatch"))
-        pretrained["path"] = arguments.path("pretrained", pretrained.get("path"))
+        pretrained["path"] = urls.location("pretrained", pretrained.get("path"))
     return given, pretrained
 
 
 def _folder(parent: Any, name: Any) -> Any:
-    parent = arguments.path("parent_dir", parent)
+    parent = urls.location("parent_dir", parent)
+    if name is None and isinstance(parent, urls.Url):
+        raise ValueError("A parent_dir on an object store needs a name, by which another machine finds the run.")
     if name is None:  # Two unnamed experiments of one second must not resume each other.
         stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
         for number in range(1, 10_000):

@@ -64,7 +64,7 @@ class Handle:
         return self._run.cursor.open(request, "train")
 
     def capture(self) -> State:
-        return state.capture(self._run)
+        return state.capture(self._run, compat.read)
 
     def twin(self, **changes: Any) -> Handle:
         """The same steps and models with other options, and with unused copies of the optimizers."""
@@ -73,6 +73,7 @@ class Handle:
             copies = {name: compat.unused_copy(updater.given) for name, updater in self.learner.updaters.items()}
         learner = Learner(twin, options.objective(self.learner.objective.loss, copies.get("")))
         learner.models.update(self.learner.models)
+        learner.variables.update(self.learner.variables)
         for name, updater in self.learner.updaters.items():
             if name:
                 learner.add_optimizer(name, copies[name])

@@ -8,12 +8,12 @@ import html
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tftrain.errors import CheckpointError
-from tftrain.support import arguments, directions, plots
+from tftrain.support import arguments, directions, plots, urls
 from tftrain.support.types import StrPath
 
 HISTORY_FILE = "history.csv"
@@ -48,19 +48,21 @@ class History:
         """Reads the history of a run, which may still be going on.
 
         Args:
-            run_dir: The run's folder, or one CSV file, such as a `CSVLogger`'s.
+            run_dir: The run's folder, or one CSV file, such as a `CSVLogger`'s. It may be a URL.
 
         Example:
             history = tftrain.History.read("runs/done")
         """
-        path = arguments.path("run_dir", run_dir)
         history = cls()
-        history.history = _read_csv(path / HISTORY_FILE if path.is_dir() else path, "epoch")
+        with urls.local(urls.location("run_dir", run_dir), HISTORY_FILE, VALIDATIONS_FILE) as path:
+            history.history = _read_csv(file := path / HISTORY_FILE if path.is_dir() else path, "epoch")
+            if (path / VALIDATIONS_FILE).is_file():
+                history.validations = _read_csv(path / VALIDATIONS_FILE, "step")
         epochs = history.history.pop("epoch")
-        # A `CSVLogger` and pandas count from 0, and history.csv from 1.
-        history.epoch = [int(epoch) - (0 not in epochs) for epoch in epochs]
-        if (path / VALIDATIONS_FILE).is_file():
-            history.validations = _read_csv(path / VALIDATIONS_FILE, "step")
+        # history.csv counts from 1. pandas counts from 0, and so does a `CSVLogger`, which sorts its columns.
+        is_logger = file.name != HISTORY_FILE and list(history.history) == sorted(history.history) and 1 not in epochs
+        first = int(0 not in epochs and not is_logger)
+        history.epoch = [int(epoch) - first for epoch in epochs]
         return history
 
     @staticmethod
@@ -166,11 +168,32 @@ def add_validation(history: History, step: int, logs: Mapping[str, float]) -> No
     _add_row(history.validations, len(history.validations.get("step", ())), {"step": step, **logs})
 
 
-def as_files(history: History) -> dict[str, str]:
-    files = {HISTORY_FILE: _csv_text(_columns(history))}
-    if history.validations:
-        files[VALIDATIONS_FILE] = _csv_text(list(history.validations.items()))
-    return files
+def keep_before(history: History, epoch: int) -> None:
+    rows = sum(earlier < epoch for earlier in history.epoch)
+    history.epoch = history.epoch[:rows]
+    history.history = {name: values[:rows] for name, values in history.history.items()}
+
+
+class CsvFiles:
+    """The texts of a growing history's files. Each row is formatted once."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self._done: dict[str, tuple[list[str], int, str]] = {}  # The names, the number of rows, and their text.
+
+    def texts(self) -> dict[str, str]:
+        tables = {HISTORY_FILE: _columns(self.history)}
+        tables[VALIDATIONS_FILE] = list(self.history.validations.items())
+        return {file: self._text(file, columns) for file, columns in tables.items() if columns}
+
+    def _text(self, file: str, columns: Sequence[tuple[str, Sequence[float]]]) -> str:
+        names, rows, text = self._done.get(file, ([], 0, ""))
+        if names != (names := [name for name, _ in columns]):
+            # A leading apostrophe keeps a spreadsheet from running a name as a formula.
+            rows, text = 0, _csv_text([["'" * name.lstrip(" ").startswith(_FORMULA_STARTS) + name for name in names]])
+        text += _csv_text(zip(*(values[rows:] for _, values in columns), strict=True))
+        self._done[file] = names, len(columns[0][1]), text
+        return text
 
 
 def _columns(history: History) -> list[tuple[str, Sequence[float]]]:
@@ -185,12 +208,8 @@ def _add_row(columns: Columns, length: int, row: Mapping[str, float]) -> None:
         values.append(row.get(name, math.nan))
 
 
-def _csv_text(columns: Sequence[tuple[str, Sequence[float]]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    # A leading apostrophe keeps a spreadsheet from running a name as a formula.
-    writer.writerow("'" + name if name.lstrip(" ").startswith(_FORMULA_STARTS) else name for name, _ in columns)
-    writer.writerows(zip(*(values for _, values in columns), strict=True))
+def _csv_text(rows: Iterable[Sequence[object]]) -> str:
+    csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
 
 
@@ -208,6 +227,7 @@ def _read_csv(path: Path, counter: str) -> Columns:
             names[0] = counter  # The index of a DataFrame.
         if counter not in names:
             raise ValueError(f"its first row names no column {counter!r}; it begins {text[:40]!r}")
+        names, rows = _with_lists_spread(names, rows)
         columns: list[list[float]] = [[] for _ in names]
         for number, row in enumerate(rows, start=2):
             if len(row) != len(names):
@@ -221,6 +241,19 @@ def _read_csv(path: Path, counter: str) -> Columns:
         return {name.removeprefix("'"): column for name, column in named if name or not all(map(math.isnan, column))}
     except (OSError, ValueError, csv.Error) as error:
         raise CheckpointError(f"Cannot read the history {path}: {error}.") from error
+
+
+def _with_lists_spread(names: list[str], rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """A `CSVLogger` puts a metric with one value a class into one cell. We log it as name_0, name_1 and so on."""
+    widths = [max(cell.count(",") + 1 if cell.startswith('"[') else 0 for cell in c) for c in zip(*rows, strict=False)]
+    if not any(widths) or any(len(row) != len(names) for row in rows):
+        return names, rows
+
+    def spread(row: list[str], parts: Callable[[str, int], list[str]]) -> list[str]:
+        return [part for cell, n in zip(row, widths, strict=True) for part in (parts(cell, n) if n else [cell])]
+
+    rows = [spread(row, lambda cell, n: ["NA"] * n if cell == "NA" else cell.strip('"[]').split(",")) for row in rows]
+    return spread(names, lambda name, n: [f"{name}_{index}" for index in range(n)]), rows
 
 
 def _number(cell: str, row: int, name: str) -> float:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tftrain import compat, config
-from tftrain.checkpoint import state
+from tftrain.checkpoint import resuming, state
 from tftrain.compat import keras
-from tftrain.compat.types import Callback, Data, Layer, Losses, LossWeights, MetricSpecs, Model, Optimizer, Tensor
+from tftrain.compat.types import (
+    Callback,
+    Data,
+    Layer,
+    Losses,
+    LossWeights,
+    MetricSpecs,
+    Model,
+    Optimizer,
+    Tensor,
+    Variable,
+)
 from tftrain.engine.learner import Learner
 from tftrain.engine.steps import Steps, current
 from tftrain.errors import CheckpointError
@@ -23,8 +35,16 @@ from tftrain.run.request import Request, Start
 from tftrain.storage import state_file, weights
 from tftrain.storage.folder import BEST, LAST
 from tftrain.storage.saving import Saving
-from tftrain.support import arguments
+from tftrain.support import arguments, urls
 from tftrain.support.types import RateFunction, StrPath
+
+
+@dataclass
+class _Polling:
+    """The calls of `fit_one_epoch` on a stopped run that came after a look at `epoch`."""
+
+    passed: int = 0
+    was_read: bool = False
 
 
 class Trainer(Steps):
@@ -42,7 +62,7 @@ class Trainer(Steps):
         loss_weights: A factor for each output, or for each part of the loss.
         schedule: A function `epoch -> rate`, such as those of `tftrain.schedules`.
         callbacks: Keras callbacks.
-        run_dir: The folder for the weights, the history and the state. `None` writes nothing.
+        run_dir: The folder, or the URL of one, for the weights, the history and the state. `None` writes nothing.
         saving: What to write there, and what to keep.
         seed: Fixes the order of the data and the model's random layers.
         unpack: A function from your batch to `(x, y)` or `(x, y, sample_weight)`.
@@ -103,6 +123,7 @@ class Trainer(Steps):
         self.model = model
         self._learner = Learner(self, options.objective(loss, optimizer))
         self._open_run, self._start_from = OpenRun(self._learner, options), Start()
+        self._polling = _Polling()
 
     @classmethod
     def from_config(cls, model: Model, settings: Mapping[str, Any], **objects: Any) -> Trainer:
@@ -126,30 +147,33 @@ class Trainer(Steps):
             trainer._start_from = Start(pretrained=pretrained)
         return trainer
 
-    def register(self, name: str, model: Layer | None = None, optimizer: Optimizer | None = None) -> None:
-        """Makes another model, another optimizer or both part of the run, so that a custom step may train with them.
+    def register(self, name: str, model: Layer | Variable | None = None, optimizer: Optimizer | None = None) -> None:
+        """Makes another model or variable, another optimizer or both part of the run, for a custom step to train.
 
         Args:
             name: What the state calls them.
-            model: A built Keras model or layer.
+            model: A built Keras model or layer, or a variable.
             optimizer: A Keras optimizer.
 
         Example:
             critic = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
             trainer.register("critic", critic, keras.optimizers.Adam())
         """
-        if not isinstance(name, str) or name in (*self._learner.models, *self._learner.updaters):
+        learner, is_variable = self._learner, compat.is_variable(model)
+        if not isinstance(name, str) or name in (*learner.models, *learner.variables, *learner.updaters):
             raise ValueError(f"register needs a new name; got {arguments.describe(name)}.")
         if self._open_run.status is not Status.CLOSED:
             raise RuntimeError("Call register before training begins.")
-        if model is not None and not (isinstance(model, keras.layers.Layer) and model.weights):
-            raise ValueError(f"register needs a built Keras model or layer; got {arguments.describe(model)}.")
+        if model is not None and not is_variable and not (isinstance(model, keras.layers.Layer) and model.weights):
+            raise ValueError(
+                f"register needs a built Keras model or layer, or a variable; got {arguments.describe(model)}."
+            )
         if optimizer is not None and not compat.is_optimizer(optimizer):
             raise TypeError(f"register needs a Keras optimizer object; got {arguments.describe(optimizer)}.")
         if model is not None:
-            self._learner.models[name] = model
+            (learner.variables if is_variable else learner.models)[name] = model
         if optimizer is not None:
-            self._learner.add_optimizer(name, optimizer)
+            learner.add_optimizer(name, optimizer)
 
     def fit(
         self,
@@ -167,6 +191,9 @@ class Trainer(Steps):
         resume: bool | StrPath = True,
     ) -> History:
         """Trains until the first limit is reached, and returns the `History` of the whole run.
+
+        A further call extends the run as if it had never stopped: callbacks keep their patience, an early stop
+        stays, and training goes on from the weights as trained unless you `restore` or set others.
 
         Args:
             train: Arrays `(x, y)`, a `tf.data.Dataset`, a `PyDataset`, an iterable of batches, or a function
@@ -192,6 +219,7 @@ class Trainer(Steps):
         )  # fmt: skip
         if epochs is None and max_steps is None and max_time is None:
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
+        self._polling = _Polling()
         loop.train(self._open_run, request)
         return self.history
 
@@ -208,7 +236,7 @@ class Trainer(Steps):
         val_every: int | None = None,
         resume: bool | StrPath = True,
     ) -> dict[str, float]:
-        """Trains the run's next epoch, and returns its logs.
+        """Trains the run's next epoch, and returns its logs. With none left, it warns and returns the last one's.
 
         Args:
             train: As in `fit`, like `val`, `batch_size`, `shuffle`, `steps`, `val_steps` and `val_every`.
@@ -225,11 +253,13 @@ class Trainer(Steps):
             val_steps=val_steps, val_every=val_every, resume=self._open_run.status is not Status.CLOSED or resume,
             start=self._start_from, one_epoch=True,
         )  # fmt: skip
-        loop.train(self._open_run, request)
+        polling, self._polling = self._polling, _Polling()
+        if not loop.train(self._open_run, request) and self._open_run.progress.stopped:
+            self._polling = _Polling(passed=polling.passed + polling.was_read)
         return self._open_run.last_logs()
 
     def evaluate(self, data: Data, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
-        """Returns the loss and the metrics of the model. It needs no optimizer, and does not disturb a run.
+        """Returns the loss and the metrics of the model as it is now. It needs no optimizer, and disturbs no run.
 
         Args:
             data: Of any kind that `fit` takes.
@@ -242,21 +272,28 @@ class Trainer(Steps):
         return evaluation.evaluate(self._open_run, Request(train=data, batch_size=batch_size, steps=steps))
 
     def restore(self, which: StrPath = "best") -> None:
-        """Loads weights into the model, and leaves the optimizer and the history as they are.
+        """Loads weights into the model, and leaves the optimizers and the history as they are.
+
+        A state also holds the weights of what is registered.
 
         Args:
-            which: The run's `"best"` or `"last"`, a weights file, a state, or a run's folder for its best.
+            which: The run's `"best"` or `"last"` trained, a weights file, a state, or a run's folder for its best.
 
         Example:
             trainer.fit(train, val, epochs=2)
             trainer.restore("best")
         """
-        path = self._weights_path(which)
-        if path.suffix == state_file.SUFFIX:
-            state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)))
-        else:
-            weights.load_weights(self.model, path)
-        self._open_run.final_weights.reset()
+        with self._weights_file(which) as path:
+            if path.suffix == state_file.SUFFIX:
+                state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)), self._learner)
+            else:
+                weights.load_weights(self.model, path)
+        run = self._open_run
+        run.final_weights.reset()
+        if which in ("best", "last") and run.status is Status.CLOSED and run.saver.folder:
+            with contextlib.suppress(CheckpointError):  # The weights are of use without a state.
+                if saved := run.saver.folder.newest_state():
+                    resuming.note_restored(run, saved)
 
     def close(self) -> None:
         """Ends a run that `fit_one_epoch` drives: fires `on_train_end`, and frees the folder. So does leaving `with`.
@@ -284,13 +321,17 @@ class Trainer(Steps):
 
     @property
     def history(self) -> History:
-        """The `History` of the run."""
+        """The `History` of the run. A new trainer gets that of `run_dir` with its first call."""
         return self._open_run.history
 
     @property
     def epoch(self) -> int | Tensor:
-        """The number of finished epochs; before the first call, in `run_dir`. In a step, a tensor."""
-        return self._progress("epoch")
+        """The number of finished epochs; before the first call, in `run_dir`. In a step, a tensor.
+
+        After an early stop, it also counts each turn of a `while trainer.epoch < n` loop, so that the loop ends.
+        """
+        self._polling.was_read = True
+        return self._progress("epoch") + self._polling.passed if self._polling.passed else self._progress("epoch")
 
     @property
     def step(self) -> int | Tensor:
@@ -315,13 +356,18 @@ class Trainer(Steps):
             return saved.state["progress"][name]
         return getattr(self._open_run.progress, name)
 
-    def _weights_path(self, which: StrPath) -> Path:
-        options = self._open_run.options
+    @contextlib.contextmanager
+    def _weights_file(self, which: StrPath) -> Iterator[Path]:
+        options, saver = self._open_run.options, self._open_run.saver
         stem = {"best": BEST, "last": LAST}.get(which) if isinstance(which, str) else None
         if stem and options.run_dir is None:
             raise ValueError(f"restore({which!r}) needs the trainer's run_dir. Without one, pass a path.")
-        path = options.run_dir if stem else arguments.path("which", which)
-        if not stem and not path.is_dir():
-            return Path(path)
+        where = options.run_dir if stem else urls.location("which", which)
         names = [(stem or BEST) + suffix for suffix in (options.saving.suffix, ".h5", weights.KERAS_SUFFIX)]
-        return Path(next((path / name for name in names if (path / name).exists()), path / names[0]))
+        if stem and saver.own_folder and self._open_run.status is not Status.CLOSED:
+            where = saver.own_folder.path
+            if where / names[0] in saver.write_what_is_due():
+                raise CheckpointError(f"{where / names[0]} is out of date, because it cannot be replaced.")
+        with urls.local(where, *names) as path:
+            files = [path / name for name in names] if stem or path.is_dir() else [path]
+            yield next(filter(Path.exists, files), files[0])

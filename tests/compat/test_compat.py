@@ -143,3 +143,54 @@ def test_a_copy_of_a_metric_has_its_settings_and_its_own_variables():
     twin = compat.copy_metric(metric)
     twin.update_state(column(1, 1), column(0.8, 0.95))
     assert (float(twin.result()), float(metric.result()), len(twin.variables)) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_snapshot_stays_as_it_was_when_the_variable_is_updated_in_place(xla):
+    variable = tf.Variable(np.ones(999, "float32"))
+    updates = (lambda: variable.assign_add(tf.ones(999)), lambda: variable.scatter_nd_add([[0]], [1.0]))
+    snapshots = []
+    for update in (*updates, *updates):
+        snapshots.append(compat.snapshot(variable))
+        tf.function(lambda update=update: [update(), None][1], jit_compile=xla, autograph=False)()
+    assert [snapshot[0] for snapshot in snapshots] == [1, 2, 3, 4]
+
+
+@new_optimizers
+def test_optimizers_are_known_by_when_and_with_which_rate_they_were_made():
+    earlier, between = sgd(0.5), compat.serial_number()
+    with compat.first_rates() as rates:
+        later = keras.optimizers.Adam(0.25)
+        earlier.learning_rate = later.learning_rate = 1.0
+    assert compat.optimizer_serial_number(earlier) < between < compat.optimizer_serial_number(later)
+    assert (rates[id(earlier)], rates[id(later)], compat.serial_number() + 1) == (0.5, 0.25, compat.serial_number())
+
+
+def shuffled(seed=1):
+    return tf.data.Dataset.range(7).shuffle(4, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("make", "shuffles"),
+    [
+        (lambda: shuffled().batch(2), 1),
+        (lambda: shuffled().batch(2).repeat(3), 1),
+        (lambda: shuffled().repeat(3).map(lambda n: n + 1, 2).batch(2).prefetch(2), 1),
+        (lambda: shuffled().take(5).shuffle(3, seed=2).repeat(3).batch(2), 2),
+        (lambda: tf.data.Dataset.zip((shuffled(), shuffled(2))).map(tf.add).repeat(2).batch(2), 2),
+    ],
+)
+def test_an_iterators_state_also_brings_back_the_orders_to_come(make, shuffles):
+    def rest(iterator, data):
+        return [batch.numpy().tolist() for batch in (*iterator, *data)]
+
+    data, states = make(), []
+    for _ in (iterator := iter(data)):
+        states.append(compat.iterator_state(iterator, shuffles))
+    assert any(states)
+    expected = rest(iter(data := make()), data)
+    for done, state in enumerate(states, 1):
+        if state is not None:
+            compat.set_iterator_state(iterator := iter(data := make()), state)
+            assert rest(iterator, data) == expected[done:]
+    assert compat.shuffle_buffer_bytes(shuffled()) == 32

@@ -52,7 +52,7 @@ def test_a_plain_run(events):
         epoch_begin {STEP} {STEP} {VALIDATION} epoch_end {FIRST_FILES}
         epoch_begin {STEP} {STEP} {VALIDATION} epoch_end
         +history.csv +ep002 +last +best +step4-epoch002.state +index.json -step2-epoch001.state -ep001
-        train_end
+        train_end +step4-epoch002.state +index.json
     """
     assert events.take() == expected.split()
 
@@ -62,7 +62,7 @@ def test_a_run_that_is_stopped_within_an_epoch_and_resumed(events):
     expected = f"""
         +index.json +config.json train_begin
         epoch_begin {STEP} {VALIDATION} +history.csv +validations.csv +best
-        +last train_end +step1-epoch000.state +index.json
+        +last +step1-epoch000.state +index.json train_end +step1-epoch000.state +index.json
     """
     assert events.take() == expected.split()
     trainer(callbacks=[events], run_dir="run", saving=SAVING).fit([TOY] * 2, TOY, epochs=1)
@@ -70,7 +70,7 @@ def test_a_run_that_is_stopped_within_an_epoch_and_resumed(events):
         +index.json +history.csv +validations.csv +config.json train_begin
         epoch_begin {STEP} {VALIDATION} epoch_end
         +history.csv +validations.csv +ep001 +last +best +step2-epoch001.state +index.json -step1-epoch000.state
-        train_end
+        train_end +step2-epoch001.state +index.json
     """
     assert events.take() == expected.split()
 
@@ -83,10 +83,10 @@ def test_a_classic_run_of_two_phases(events):
     expected = f"""
         +index.json +config.json train_begin
         epoch_begin {STEP} {STEP} {VALIDATION} epoch_end {FIRST_FILES}
-        train_end
+        train_end +step2-epoch001.state +index.json
         +config.json train_begin
         epoch_begin {STEP} {STEP} {VALIDATION} epoch_end
         +history.csv +ep002 +last +best +step4-epoch002.state +index.json -step2-epoch001.state -ep001
-        train_end
+        train_end +step4-epoch002.state +index.json
     """
     assert events.take() == expected.split()

@@ -1,16 +1,23 @@
 """Ctrl-C and SIGTERM."""
 
 import _thread
+import errno
+import multiprocessing
+import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, At, trainer, weight
+from tests.helpers import TOY, At, environment, trainer, weight
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
 def test_ctrl_c_in_epoch_3(capsys, monkeypatch):
@@ -94,3 +101,70 @@ def test_it_works_off_the_main_thread():
     thread.join()
     assert trainer(run_dir="run").epoch == 2
     assert weight(fit.model) == approx(0.64)
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
+def test_a_hangup_or_slurms_notice_stops_the_run_unless_the_user_has_said_otherwise(name):
+    def run(folder, handler):
+        earlier = signal.signal(number, handler)
+        try:
+            trainer(run_dir=folder, callbacks=[At(3, lambda: signal.raise_signal(number))]).fit([TOY] * 9, epochs=1)
+        finally:
+            assert signal.signal(number, earlier) == handler
+
+    number, seen = getattr(signal, name), []
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        run("default", signal.SIG_DFL)
+    run("ignored", signal.SIG_IGN)
+    run("handled", lambda *_: seen.append(1))
+    assert ([trainer(run_dir=folder).step for folder in ("default", "ignored", "handled")], seen) == ([3, 9, 9], [1])
+
+
+@pytest.mark.once
+def test_a_closed_terminal_ends_nothing(monkeypatch):
+    def gone(text):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(sys, "stdout", types.SimpleNamespace(write=gone, flush=lambda: None))
+    assert trainer(verbose=2).fit(TOY, epochs=2).epoch == [0, 1]
+
+
+@posix_only
+@pytest.mark.once
+def test_a_loaders_own_processes_get_the_users_handlers():
+    def batches():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            handlers.append(pool.apply(signal.getsignal, (signal.SIGTERM,)))
+        yield TOY
+
+    handlers = []
+    trainer().fit(batches, epochs=1)
+    assert handlers == [signal.SIG_DFL]
+
+
+HUNG = """
+import os, signal, sys, time
+from tests.helpers import *
+
+class Hangs(keras.utils.Sequence):
+    def __init__(self):
+        super().__init__()
+        self.workers, self.use_multiprocessing = 2, sys.argv[1] == "processes"
+    def __len__(self):
+        return 9
+    def __getitem__(self, index):
+        time.sleep(999 * (index == 3))
+        return TOY
+
+trainer(run_dir="run", callbacks=[At(3, lambda: os.kill(os.getpid(), signal.SIGTERM))]).fit(Hangs(), epochs=1)
+"""
+
+
+@posix_only
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["threads", "processes"])
+def test_a_hung_worker_does_not_keep_the_process_alive(workers):
+    assert subprocess.run([sys.executable, "-c", HUNG, workers], env=environment(), timeout=120).returncode == 143
+    assert trainer(run_dir="run").step == 3

@@ -63,7 +63,7 @@ CASES = {
     "tensorboard= writes into the run's folder": lambda m: fit(m, tensorboard=True),
     "freeze names 'dnese'": lambda m: fit(m, freeze={"dnese": 1}),
     "every layer is frozen": lambda m: fit(m, freeze={m: 1}),
-    "local or mounted path": lambda m: fit(m, run_dir="gs://bucket/run"),
+    "local or mounted path": lambda m: fit(m, callbacks=[tftrain.LossHistory("s3://bucket/run")]),
     "got an object of type SGD. The order is net, multiloss": lambda m: classic(m, loss_history=sgd()),
     "epoch_step must be a whole number; got an object of type list": lambda m: classic(m, epoch_step=[TOY]),
     "epoch_step must be a whole number of at least 1; got 0": lambda m: classic(m, epoch_step=0),

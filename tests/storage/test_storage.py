@@ -16,7 +16,7 @@ import tftrain
 from tests.fixtures import format_1
 from tests.helpers import SPARSE, TOY, assert_close, column, keras_3_only, same_bits, samples, toy, trainer, weight
 from tftrain import CheckpointError, Saving
-from tftrain.storage import saving, state_file
+from tftrain.storage import atomic, saving, state_file
 
 counts = st.none() | st.integers(1, 4)
 
@@ -55,7 +55,7 @@ def test_any_damage_to_a_state_file_is_noticed(data):
     state = {"weights": [np.arange(6.0).reshape(2, 3), np.zeros(())], "rest": {1: ("é", None, math.inf)}}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "a.state"
-        state_file.encode(state)(path)
+        atomic.write(path, state_file.encode(state))
         whole = state_file.read(path)
         assert whole["rest"] == state["rest"]
         assert same_bits(whole["weights"], state["weights"])

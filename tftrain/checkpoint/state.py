@@ -1,13 +1,15 @@
 """A run as one tree of values, and back. docs/files.md describes the keys, which are a released format."""
 
 import copy
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tftrain import compat
 from tftrain.compat.types import Model, Variable
+from tftrain.engine.learner import Learner
 from tftrain.engine.plan import Plan
 from tftrain.errors import CheckpointError, warn
 from tftrain.history import History
@@ -16,19 +18,20 @@ from tftrain.run.progress import Progress
 from tftrain.run.run import Run, Untraced
 from tftrain.storage import lookups
 from tftrain.storage.state_file import Saved
+from tftrain.support.notes import notes
 from tftrain.support.types import State
 
 # Spelled out, so that renaming an attribute fails here rather than changing the format.
 _KEYS = {
     Progress: "seeds epoch step stopped ended files passes stream validated_step bad_in_a_row begun position order "
-    "checksum rate next_rate skipped",
+    "checksum rate next_rate skipped sample loaders limits finished optimizer_origin",
     Means: "samples sums counts latest",
     Plan: "decided_for mode reason shapes xla_forms careful",
     History: "epoch history validations",
 }
 
 
-def capture(run: Run, read: Callable[[Variable], np.ndarray] = compat.read) -> State:
+def capture(run: Run, read: Callable[[Variable], np.ndarray]) -> State:
     learner, weights = run.learner, run.learner.weights()
     places = {id(weight): place for place, weight in enumerate(weights)}
     trained, final = run.final_weights.trained_and_final or (list(map(read, weights)), None)
@@ -46,8 +49,9 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray] = compat.read) -> S
         for name, updater in learner.updaters.items()
     }
     monitor = {"monitor": run.monitor.goal, "best": run.monitor.best}
+    files = json.dumps(run.progress.files)  # As text, because a long run has thousands.
     return {
-        "progress": {**_fields(run.progress), "means": _fields(run.progress.means), **monitor},
+        "progress": {**_fields(run.progress), "means": _fields(run.progress.means), "files": files, **monitor},
         "history": _fields(run.history),
         "settings": run.settings.values,
         "verbose": run.options.verbose != 0,
@@ -57,6 +61,7 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray] = compat.read) -> S
         "main_weights": len(_main_weights(run.model)),
         "lookups": list(map(compat.get_lookup, compat.lookup_layers(run.model))),
         "trainable": run.trainable,
+        "hyperparameters": run.hyperparameters.get_state(read),
         "random": list(map(read, learner.random_states())),
         "optimizers": optimizers,
         "plans": {role: _fields(runner.plan) for role, runner in run.runners.items()},
@@ -66,25 +71,41 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray] = compat.read) -> S
     }
 
 
-def restore_weights(model: Model, saved: Saved) -> None:
-    """Of the main model alone, as it stood when the state was saved."""
+def progress_of(state: State) -> Progress:
+    saved = state["progress"]
+    files = {int(epoch): names for epoch, names in json.loads(saved["files"]).items()}
+    fields: State = copy.deepcopy(_of(Progress, saved)) | {"files": files}
+    return Progress(**fields, means=Means(**_of(Means, saved["means"])))
+
+
+def restore_weights(model: Model, saved: Saved, learner: Learner | None = None) -> None:
+    """As they stood when the state was saved: the main model's, and those that are registered with `learner`."""
     path, state = saved
-    values = (state["final_weights"] or state["weights"])[: state["main_weights"]]
-    _check_fit(path, "The model", _main_weights(model), values)
+    weights, values = _main_weights(model), state["final_weights"] or state["weights"]
+    if learner is None or len(learner.weights()) == len(weights):
+        values = values[: state["main_weights"]]
+    elif len(values) == state["main_weights"]:
+        warn(f"{path} holds only the main model, so what is registered stays as it is.")
+    else:
+        weights = learner.weights()
+    _check_fit(path, "The model", weights, values)
     lookups.restore(model, state["lookups"], path)
-    _assign(_main_weights(model), values)
-    compat.finalize_state(model)
+    _assign(weights, values)
+    for part in learner.models.values() if learner else [model]:
+        compat.finalize_state(part)
+    notes(model).last_weight = None
 
 
-def restore(run: Run, saved: Saved, main_weights: bool, optimizers: bool) -> None:
-    """Checks that everything fits before it changes anything."""
-    (path, state), learner, weights = saved, run.learner, run.learner.weights()
+def restore(run: Run, saved: Saved, kept: Collection[Variable], optimizers: bool) -> None:
+    """All but the hyperparameters and the `kept` weights. Checks that everything fits before it changes anything."""
+    (path, state), learner, weights, skipped = saved, run.learner, run.learner.weights(), set(map(id, kept))
     _check_fit(path, "The model", weights, state["weights"])
     if optimizers:
         _fit_optimizers(run, state, path)
-    lookups.restore(run.model, state["lookups"] if main_weights else None, path)
-    skipped = 0 if main_weights else state["main_weights"]
-    _assign(weights[skipped:], (state["final_weights"] or state["weights"])[skipped:])
+    lookups.restore(run.model, None if skipped & set(map(id, _main_weights(run.model))) else state["lookups"], path)
+    for weight, value in zip(weights, state["final_weights"] or state["weights"], strict=True):
+        if id(weight) not in skipped:
+            compat.write(weight, value)
     for model in learner.models.values():
         compat.finalize_state(model)
     if not _assign_if_fit(learner.random_states(), state["random"]):
@@ -107,8 +128,7 @@ def restore_records(run: Run, state: State, untraced: Untraced | None = None) ->
     """What the run has logged and written, without anything that it learned."""
     saved, history = state["progress"], History()
     vars(history).update(_of(History, state["history"]), monitor=saved["monitor"])
-    progress = Progress(**_of(Progress, saved), means=Means(**_of(Means, saved["means"])))
-    run.adopt(progress, history, state["trainable"], untraced)
+    run.adopt(progress_of(state), history, state["trainable"], untraced)
     run.monitor.reset(saved["monitor"], saved["best"])
     run.callbacks.reset(copy.deepcopy(state["callbacks"]))
 
@@ -118,8 +138,20 @@ def restore_traced(run: Run, untraced: Untraced) -> None:
     # Format 1 has a compiled model's unused trackers after them.
     if untraced.metrics and not _assign_if_fit(variables, untraced.metrics[: len(variables)]):
         warn("The metrics differ from the saved run's, so this epoch's cover only its remaining batches.")
-    if untraced.others and not _assign_if_fit(_other_variables(run), untraced.others):
+    others = _other_variables(run)
+    if untraced.others and _first_difference(others, untraced.others):
         warn("The step changes other variables than in the saved run, so those start afresh.")
+    elif untraced.others:
+        # A hook may have assigned a hyperparameter since it was restored.
+        restored = {id(c) for v in run.hyperparameters.restored for c in compat.copies(v)}
+        for variable, value in zip(others, untraced.others, strict=True):
+            if id(variable) not in restored:
+                compat.write(variable, value)
+
+
+def has_same_optimizers(run: Run, state: State) -> bool:
+    kinds = {name: type(updater.optimizer).__name__ for name, updater in run.learner.updaters.items()}
+    return kinds == {name: saved["class"] for name, saved in state["optimizers"].items()}
 
 
 def _fields(owner: Progress | Means | Plan | History) -> State:

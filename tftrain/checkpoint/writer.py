@@ -1,17 +1,30 @@
-"""Writes and deletes files in the background, in the order given, and tells which are safe."""
+"""Writes and deletes files in the background, in the order given. What fails stays due."""
 
-import contextlib
+import enum
+import io
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tftrain.errors import CheckpointError
 from tftrain.storage import atomic
+from tftrain.storage.folder import RunFolder
+
+MAX_REFUSED = 8  # Weights files that wait in memory.
+
+
+class Need(enum.Enum):
+    SIDE = "A failure is told, and changes nothing else."
+    WEIGHTS = "Until it is written, states carry it."
+    VITAL = "Nothing after it happens until it is written."
 
 
 class Put(NamedTuple):
     path: Path
     content: atomic.Content
+    need: Need = Need.VITAL
+    same_as: Path | None = None  # An earlier `Put` of the same content.
 
 
 class Delete(NamedTuple):
@@ -19,42 +32,87 @@ class Delete(NamedTuple):
 
 
 class Writer:
-    """Has one list of records at a time, so that one copy of the weights is held at most. A failure drops the rest
-    of its list, so nothing is deleted in favour of a file that was not written. It surfaces at the next use."""
+    """Has one list of records at a time, so that one copy of the weights is held at most. A failure surfaces at the
+    next use."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._unsafe: set[Path] = set()
+        self._due: dict[Path, Put | Delete] = {}
 
-    def start(self, records: Sequence[Put | Delete]) -> None:
+    def start(self, records: Sequence[Put | Delete] = ()) -> None:
+        """They come after what is still due, and replace that for the same file."""
         self.wait()
-        self._unsafe |= {record.path for record in records if isinstance(record, Put)}
-        self._thread = threading.Thread(target=self._write, args=(list(records),), name="tftrain-writer")
-        self._thread.start()
-
-    def has_lost(self, path: Path) -> bool:
-        """Whether the latest `Put` of `path` has failed, as opposed to being safe or on its way."""
-        return not (self._thread and self._thread.is_alive()) and path in self._unsafe
+        for record in records:
+            self._due.pop(record.path, None)
+            self._due[record.path] = record
+        if self._due:
+            self._thread = threading.Thread(target=self._work, name="tftrain-writer")
+            self._thread.start()
 
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
         self.raise_failure()
 
+    def due(self) -> list[Path]:
+        return list(self._due)
+
+    def forget(self) -> None:
+        self.wait()
+        self._due.clear()
+
     def raise_failure(self) -> None:
         if self._error is not None:
             error, self._error = self._error, None
             raise error
 
-    def _write(self, records: list[Put | Delete]) -> None:
+    def unwritten_weights(self) -> dict[str, bytes]:
+        """For a state that is being written, so that a resume can put them in place."""
+        found = {}
+        for record in self._due.values():
+            if isinstance(record, Put) and record.need is Need.WEIGHTS:
+                atomic.fill(file := io.BytesIO(), record.content)
+                found[record.path.name] = file.getvalue()
+        return found
+
+    def _work(self) -> None:
         try:
-            while records:
-                if isinstance(record := records.pop(0), Put):
-                    atomic.write(record.path, record.content)
-                    self._unsafe.discard(record.path)
-                else:
-                    with contextlib.suppress(OSError):  # Windows refuses while a reader has the file open.
-                        record.path.unlink()
+            if error := self._write():
+                raise error
         except BaseException as error:
             self._error = error
+
+    def _write(self) -> CheckpointError | None:
+        written: dict[Path | None, atomic.Content] = {}
+        refusals: list[CheckpointError] = []
+        for path, record in list(self._due.items()):
+            if isinstance(record, Delete):
+                self._folder.delete(path)
+                del self._due[path]
+                continue
+            same_as = record.same_as if written.get(record.same_as) is record.content else None
+            if error := self._put(record, same_as):
+                refusals += [error] * (record.need is Need.WEIGHTS)
+            else:
+                written[path] = record.content
+                del self._due[path]
+        self._folder.commit()
+        # A file that another program holds open is a matter of time. A full disk is not.
+        lasting = (e for e in refusals if not isinstance(e.__cause__, PermissionError) or len(refusals) > MAX_REFUSED)
+        return next(lasting, None)
+
+    def _put(self, record: Put, same_as: Path | None) -> CheckpointError | None:
+        failure = None
+        if record.need is Need.VITAL:
+            self._folder.put(record.path, record.content, same_as)
+            return None
+        with atomic.side_file(record.path):
+            try:
+                self._folder.put(record.path, record.content, same_as)
+            except CheckpointError as error:
+                failure = error
+                if record.need is Need.SIDE or isinstance(error.__cause__, PermissionError):
+                    raise
+        return failure

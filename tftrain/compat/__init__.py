@@ -3,7 +3,8 @@
 # isort: off
 from tftrain.compat.callbacks import CALLBACK_FIELDS, overrides_hook, running_metrics, settle_mode
 from tftrain.compat.graphs import (
-    autograph, dataset_stages, needs_xla_trace, ops_are_deterministic, without_last_prefetch, written_handles,
+    autograph, dataset_stages, iterator_state, needs_xla_trace, ops_are_deterministic, set_iterator_state,
+    shuffle_buffer_bytes, without_last_prefetch, written_handles,
 )  # fmt: skip
 from tftrain.compat.lookups import get_lookup, lookup_layers, set_lookup
 from tftrain.compat.losses import (
@@ -15,17 +16,18 @@ from tftrain.compat.models import (
     BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, compilation, compiled_settings,
     finalize_state, forget_traces, is_built, learned_weights, model_loss, module_weights, overrides, own_weights,
     penalised_weights, preprocessor, set_trainable_alone, stable_weights, strategy_of, untracked_variables,
-    weights_to_unfreeze,
+    weights_to_unfreeze, LOOKUPS,
 )  # fmt: skip
 from tftrain.compat.optimizers import (
     apply_reduced, build_optimizer, clone_optimizer, copy_settings, gradient_overrides, count_step, inner_optimizer,
     is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members,
     move_into_scope, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source,
-    step_counter, unlisted_variables, unused_copy,
+    step_counter, unlisted_variables, unused_copy, optimizer_serial_number, first_rates,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed
 from tftrain.compat.variables import (
-    copies, is_distributed, is_table, is_variable, plain_variables, read, tf_variable, variable_name, write,
+    copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,
+    variable_name, write,
 )  # fmt: skip
 from tftrain.compat.version import KERAS_3, KERAS_VERSION, is_stock, keras

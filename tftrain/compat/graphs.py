@@ -33,6 +33,34 @@ def without_last_prefetch(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset._inputs()[0] if type(dataset).__name__.lstrip("_") == "PrefetchDataset" else dataset
 
 
+def shuffle_buffer_bytes(dataset: tf.data.Dataset) -> int:
+    """At least what a pipeline's shuffles hold when they are full."""
+    own = 0
+    if "Shuffle" in type(dataset).__name__:
+        specs = tf.nest.flatten(dataset.element_spec, expand_composites=True)
+        sizes = [(spec.shape.num_elements() or 1) * spec.dtype.size for spec in specs if spec.dtype.is_numpy_compatible]
+        counts = [count for count in (int(dataset._buffer_size), int(dataset.cardinality())) if count > 0]
+        own = min(counts, default=0) * sum(sizes)
+    return own + sum(map(shuffle_buffer_bytes, dataset._inputs()))
+
+
+def iterator_state(iterator: Any, shuffles: int) -> bytes | None:
+    """What a `tf.train.Checkpoint` would write to a file, unless that is incomplete just now.
+
+    It leaves out a shuffle that has run dry, and with it the seed of that shuffle's next order.
+    """
+    with tf.device("CPU:0"):
+        state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource, external_state_policy=1)
+        content = bytes(tf.io.serialize_tensor(state).numpy())
+    return content if content.count(b"epoch_num_random_samples") == shuffles else None
+
+
+def set_iterator_state(iterator: Any, state: bytes) -> None:
+    with tf.device("CPU:0"):
+        parsed = tf.io.parse_tensor(state, tf.variant)
+        tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=parsed)
+
+
 def ops_are_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 

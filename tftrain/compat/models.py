@@ -20,11 +20,12 @@ BOOKKEEPING = frozenset(
     _self_unconditional_dependency_names train_function train_tf_function test_function predict_function
     _eval_epoch_iterator history stop_training stop_evaluating stop_predicting optimizer _eval_data_handler
     _compile_loss _compile_metrics compiled_loss compiled_metrics _compile_config _auto_config _tftrain _call_spec
-    _metrics_lock _tracked _cluster_coordinator _function_with_variables _call_result""".split()  # noqa: SIM905
+    _metrics_lock _tracked _cluster_coordinator _function_with_variables _call_result _train_counter
+    _test_counter _predict_counter _steps_per_execution""".split()  # noqa: SIM905
 )
-_OF_KERAS = ("_self_", "_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution", "_checkpoint")
+_OF_KERAS = ("_self_", "_checkpoint")
 VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")
-_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)  # Their raw variables are saved with the vocabulary.
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)  # Their raw variables are saved with the vocabulary.
 # The kinds of object whose attributes Keras's own code reads during a step.
 CONFIGURABLE = (
     keras.layers.Layer,
@@ -106,7 +107,7 @@ def untracked_variables(model: Model) -> list[str]:
     return [
         f"{layer.name}.{name}"
         for layer in all_layers(model)
-        if not isinstance(layer, _LOOKUPS)
+        if not isinstance(layer, LOOKUPS)
         for name, held in vars(layer).items()
         if name not in BOOKKEEPING and not name.startswith(_OF_KERAS) and holds_one(held)
     ]

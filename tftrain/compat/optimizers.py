@@ -1,15 +1,18 @@
 """The three families of optimizers: Keras 3's, Keras 2's, and the legacy ones of TensorFlow 2.10."""
 
 import contextlib
+import gc
 import inspect
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tftrain.compat.patching import patched
 from tftrain.compat.types import Optimizer, Variable
-from tftrain.compat.variables import copies, is_variable, read, write
+from tftrain.compat.variables import copies, is_variable, read, serial_number, write
 from tftrain.compat.version import KERAS_3, is_stock, keras
 
 _MULTI = getattr(keras.optimizers, "MultiOptimizer", ())
@@ -116,6 +119,35 @@ def step_counter(optimizer: Optimizer) -> Any:
     return optimizer._iterations if KERAS_3 else optimizer.iterations
 
 
+def optimizer_serial_number(optimizer: Any) -> int | None:
+    """Its place among all that the process has made. A legacy optimizer makes no variable until it is used."""
+    if not is_keras_optimizer(optimizer) or _is_legacy(inner_optimizer(optimizer)):
+        return None
+    return serial_number(step_counter(inner_optimizer(optimizer)))
+
+
+@contextlib.contextmanager
+def first_rates() -> Iterator[dict[int, float]]:
+    """By `id`, the rates that optimizers have now, or are made with meanwhile. Keras keeps no record of those."""
+    base, rates = _base(keras.optimizers.Adam), {}
+    name = "__init__" if KERAS_3 else "_build_learning_rate"
+    alive = gc.get_objects()
+    kinds = {kind for kind in set(map(type, alive)) if base in kind.__mro__}
+    for value in alive:
+        if type(value) in kinds and is_variable(rate := vars(value).get("_learning_rate")):
+            rates[id(value)] = float(read(rate))
+    del alive, value
+
+    def noting(optimizer: Optimizer, *args: Any, **options: Any) -> Any:
+        rate = options.get("learning_rate", args[0] if args else None)
+        rates[id(optimizer)] = float(np.float32(rate)) if isinstance(rate, numbers.Real) else -1.0
+        return original(optimizer, *args, **options)
+
+    original: Any = getattr(base, name, None)
+    with patched(base, **({name: noting} if original else {})):
+        yield rates
+
+
 def count_step(optimizer: Optimizer) -> None:
     write(step_counter(optimizer), copies(step_counter(optimizer))[0] + 1)
 
@@ -137,7 +169,8 @@ def _settings(optimizer: Optimizer) -> dict[str, Any]:
 def copy_settings(optimizer: Optimizer, twin: Any) -> None:
     """Numbers such as `weight_decay`, which may have changed since the twin was made."""
     plain = (bool, int, float, type(None))
-    vars(twin).update({name: value for name, value in _settings(optimizer).items() if isinstance(value, plain)})
+    clipping = ("_clipnorm_fn", "_clipvalue_fn", "_global_clipnorm_fn")  # A legacy one makes them of its numbers.
+    vars(twin).update({name: v for name, v in _settings(optimizer).items() if isinstance(v, plain) or name in clipping})
 
 
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +16,14 @@ import tensorflow as tf
 
 from tftrain.data import seeds
 from tftrain.data.batches import Batch, Form, checksum
+from tftrain.data.loading import PATIENCE
 from tftrain.data.sources import Source
 from tftrain.errors import DataError
 
 MAX_CHUNK_BATCHES = 128
 MAX_CHUNK_BYTES = 4 << 20
 CHUNKS_AHEAD = 2
+LONG_PATIENCE = 30.0
 
 
 def capacity(form: Form) -> int:
@@ -96,18 +100,18 @@ class Feed:
         self.position = start = min(start, self.length or start)
         self.replay_differs = False
         self.failed = False
+        self.is_disturbed = False  # Its loader went on drawing from the global generators after they were handed back.
         self._device, self._expected_checksum = device, last_checksum
         self._batches: Generator[Batch, None, None] = source.read(start)  # type: ignore[assignment]
         self._skip = start if source.replays else 0
         self._read = start - self._skip - earlier
-        self._limit: float = 0
+        self._limit = -math.inf
         self._exhausted = False
         self._error: BaseException | None = None
         self._stack: _Stack | None = None
         self._ready: collections.deque[Chunk | _Stack] = collections.deque()
         self._last: Chunk | None = None
         self._changed = threading.Condition()
-        self._reader: threading.Thread | None = None
         self._reading = False
         self._users_globals: Any = None
         self._own_globals: Any = None
@@ -122,8 +126,7 @@ class Feed:
             self._limit = limit if self.length is None else min(limit, self.length)
             if self.source.in_background and not self._reading and self._wants_more():
                 self._reading = True
-                self._reader = threading.Thread(target=self._read_ahead, name="tftrain-reader", daemon=True)
-                self._reader.start()
+                threading.Thread(target=self._read_ahead, name="tftrain-reader", daemon=True).start()
 
     def next_chunk(self, give_up: Callable[[], bool]) -> Chunk | None:
         """The chunk that holds the next batch. None at the limit or the end, or once `give_up()`."""
@@ -150,6 +153,7 @@ class Feed:
         """Record that `steps` batches of the current chunk have run."""
         chunk.start += steps
         self.position += steps
+        self.source.snapshot_at(self.position)  # It drops those that have been passed.
         self._last = chunk if steps else self._last
         if chunk.start == chunk.stop:
             with self._changed:
@@ -162,27 +166,43 @@ class Feed:
             return False
         return self.position >= (self._read if self._exhausted else self.length or np.inf)
 
+    @property
+    def left_to_replay(self) -> int:
+        return max(0, self._skip - self._read) if self.source.replays else 0
+
     def last_checksum(self) -> int | None:
         """Of the latest batch that ran, where a resume has to replay the source."""
         if self._last is None or not self.source.replays or self.source.reading.workers.count > 1:
             return self._expected_checksum
         return checksum(self._last.batch(self._last.start - 1).leaves)
 
-    def pause(self) -> None:
-        """Stop reading and hand the global generators back. What was read ahead is kept."""
+    def pause(self, is_urgent: Callable[[], bool] = lambda: True) -> None:
+        """Stop reading and hand the global generators back. What was read ahead is kept.
+
+        It waits for the batch that is being read, but a loader that hangs must not hold up Ctrl-C.
+        """
+        began = time.monotonic()
         with self._changed:
-            self._limit = 0
+            self._limit = -math.inf
             self._changed.notify_all()
-        if self._reader is not None:
-            self._reader.join(0.5)  # A loader that hangs must not hold up Ctrl-C.
+            while self._reading and time.monotonic() - began < (PATIENCE if is_urgent() else LONG_PATIENCE):
+                self._changed.wait(0.05)
         if self._users_globals is not None:
+            self.is_disturbed |= self._reading
             self._own_globals = seeds.get_globals()
             seeds.put_globals(self._users_globals)
             self._users_globals = None
 
+    def interrupt(self) -> None:
+        """For a call that ends with an error or a signal, after which the process may end."""
+        self.pause()
+        self.failed |= self.source.interrupt() and not self.ended
+
     def close(self) -> None:
         self.pause()
-        if not self._reading:
+        if self._reading:
+            self.source.interrupt()
+        else:
             self._batches.close()
             with seeds.borrowed_globals():
                 if self._own_globals is not None:
@@ -199,6 +219,7 @@ class Feed:
                     self._changed.wait()
                 if not self._wants_more():
                     self._reading = False
+                    self._changed.notify_all()
                     return
             self._read_one()
 

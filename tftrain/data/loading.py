@@ -1,67 +1,110 @@
 """Loads the items of indexable data, in the threads or processes that a `PyDataset` asks for."""
 
 import collections
-import contextlib
+import copy
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent import futures
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from tftrain.data.seeds import Seeds
 
+PATIENCE = 2.0  # The seconds that a stop waits for a batch that is being loaded.
 _data_of_this_process: list[Any] = []
 
 
-@contextlib.contextmanager
-def items(data: Any, positions: Iterator[int], seeds: Seeds, keys: tuple[Any, ...]) -> Iterator[Iterator[Any]]:
-    """`data[position]` in order, each loaded under its own seeds. On exit nothing reads `data` any more."""
-    workers = _option(data, "workers", 1)
-    window = max(workers, _option(data, "max_queue_size", 10))
-    if workers <= 1:
-        yield (_load(data, position, seeds, keys) for position in positions)
-        return
-    if uses_threads(data):
-        pool: Any = ThreadPoolExecutor(workers, "tftrain-loader")
-        seeds.set_globals(*keys)
-        ordered = _in_order(lambda position: pool.submit(data.__getitem__, position), positions, window)
-    else:
-        pool = ProcessPoolExecutor(workers, initializer=_start_process, initargs=(data,))
-        ordered = _in_order(lambda position: pool.submit(_load, None, position, seeds, keys), positions, window)
-    try:
-        yield ordered
-    finally:
-        pool.shutdown(cancel_futures=True)
+def worker_count(data: Any) -> int:
+    return _option(data, "workers", 1)
 
 
 def uses_threads(data: Any) -> bool:
-    return _option(data, "workers", 1) > 1 and not _option(data, "use_multiprocessing", False)
+    return worker_count(data) > 1 and not _option(data, "use_multiprocessing", False)
+
+
+def load(data: Any, position: int, seeds: Seeds, keys: tuple[Any, ...]) -> Any:
+    """Each item has its own seeds."""
+    seeds.set_globals(*keys, position)
+    return (_data_of_this_process[0] if data is None else data)[position]
+
+
+class Pool:
+    """The workers of one pass. One that hangs holds up neither a stop nor the end of the process."""
+
+    def __init__(self, data: Any, seeds: Seeds, keys: tuple[Any, ...]) -> None:
+        self._data, self._seeds, self._keys = data, seeds, keys
+        self._waiting: collections.deque[futures.Future[Any]] = collections.deque()
+        self._processes: list[Any] = []
+        if uses_threads(data):
+            seeds.set_globals(*keys)
+            self._pool: Any = _DaemonThreads(worker_count(data))
+        else:
+            context: Any = copy.copy(multiprocessing.get_context())
+            context.Process = self._new_process
+            self._pool = futures.ProcessPoolExecutor(worker_count(data), context, _start_process, (data,))
+
+    def items(self, positions: Iterator[int]) -> Iterator[Any]:
+        window = max(worker_count(self._data), _option(self._data, "max_queue_size", 10))
+        task = (self._data.__getitem__,) if uses_threads(self._data) else (load, None)
+        extras = () if uses_threads(self._data) else (self._seeds, self._keys)
+        for position in positions:
+            self._waiting.append(self._pool.submit(*task, position, *extras))
+            if len(self._waiting) >= window:
+                yield self._next()
+        while self._waiting:
+            yield self._next()
+
+    def close(self) -> None:
+        hung = futures.wait([future for future in list(self._waiting) if not future.cancel()], PATIENCE).not_done
+        for process in self._processes if hung else ():
+            process.kill()
+        self._pool.shutdown(wait=not hung)
+
+    def _next(self) -> Any:
+        item = self._waiting[0].result()
+        self._waiting.popleft()
+        return item
+
+    def _new_process(self, **options: Any) -> Any:
+        self._processes.append(multiprocessing.Process(**options))
+        return self._processes[-1]
+
+
+class _DaemonThreads:
+    """Python would wait for those of a `ThreadPoolExecutor` before it exits."""
+
+    def __init__(self, count: int) -> None:
+        self._pool = ThreadPool(count)
+
+    def submit(self, function: Callable[[int], Any], position: int) -> futures.Future[Any]:
+        future: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(position))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._pool.apply_async(run)
+        return future
+
+    def shutdown(self, wait: bool) -> None:
+        self._pool.terminate()
 
 
 def _option(data: Any, name: str, default: int) -> int:
     return int(getattr(data, name, None) or default)
 
 
-def _load(data: Any, position: int, seeds: Seeds, keys: tuple[Any, ...]) -> Any:
-    seeds.set_globals(*keys, position)
-    return (_data_of_this_process[0] if data is None else data)[position]
-
-
-def _in_order(submit: Callable[[int], Future[Any]], positions: Iterator[int], window: int) -> Iterator[Any]:
-    waiting: collections.deque[Future[Any]] = collections.deque()
-    for position in positions:
-        waiting.append(submit(position))
-        if len(waiting) >= window:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
-
-
 def _start_process(data: Any) -> None:
     _data_of_this_process[:] = [data]
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the trainer handles it.
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1"):  # They reach the whole group, and the trainer handles them.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def end_with_parent() -> None:

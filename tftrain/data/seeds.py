@@ -47,7 +47,7 @@ def get_globals() -> tuple[Any, Any, Any]:
 def put_globals(states: tuple[Any, Any, Any]) -> None:
     np.random.set_state(states[0])
     random.setstate(states[1])
-    if states[2] is not None:
+    if states[2] is not None and _torch_generator() is not None:
         _torch_generator().set_state(states[2])
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tftrain.data import batches, seeds
 from tftrain.data.batches import Batch
-from tftrain.data.sources import Source
+from tftrain.data.loader_state import Snapshot
+from tftrain.data.sources import Reading, Source
 from tftrain.errors import warn
 
 # Data that goes on for this long after its first epoch is taken to be endless.
@@ -34,7 +35,7 @@ class Stream(Source):
         self.left_over: int | None = None  # The batches after the first epoch's, if the data turned out to end.
         self._iterator: Iterator[Batch] | None = None
         self._ahead: collections.deque[Batch | Exception] = collections.deque()
-        self._handed = 0
+        self._handed, self._is_restored = 0, False
         self._globals: Any = None  # Of the random generators, as the last epoch left them.
 
     def size(self) -> None:
@@ -59,9 +60,34 @@ class Stream(Source):
             self._globals = seeds.get_globals()
         return expected in (None, self.place.checksum)
 
+    def can_go_on_at(self, place: Place) -> bool:
+        is_same = (self.place.opened, self.place.checksum) == (place.opened, place.checksum)
+        return is_same and self._globals is not None and self._handed <= place.batches
+
+    def move_to(self, place: Place, reading: Reading) -> None:
+        self.reading, self.place = reading, place
+        self._source.reading = dataclasses.replace(reading, epoch=place.opened)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        source = self._source
+        source.reading = dataclasses.replace(source.reading, epoch=self.place.opened)
+        self._iterator = self._globals = None
+        source.restore(snapshot)
+        with seeds.borrowed_globals():
+            self._open()
+            self._handed, self._globals = snapshot.batches or 0, seeds.get_globals()
+        self._is_restored = True
+
+    def snapshot_at(self, position: int) -> Snapshot | None:
+        return self._source.snapshot_at(self.place.batches + position)
+
+    def snapshot_after_pass(self) -> Snapshot | None:
+        return self.snapshot_at(self.length() or 0) if self.endless else self._source.snapshot_after_pass()
+
     def begin(self) -> int:
-        if self._globals is None or self._handed > self.place.batches:
+        if not self._is_restored and (self._globals is None or self._handed > self.place.batches):
             self._iterator, self._handed = None, 0
+        self._is_restored = False
         return self.place.batches - self._handed
 
     def read(self, start: int) -> Iterator[Batch]:
@@ -78,6 +104,8 @@ class Stream(Source):
                 yield self.reading.workers.share(batch)
 
     def finish(self, complete: bool) -> None:
+        if self._globals is not None:  # The pass has read nothing.
+            seeds.put_globals(self._globals)
         if complete and not self.endless:
             self.endless = self._look_ahead(LOOKAHEAD_BATCHES)
             self.left_over = None if self.endless else len(self._ahead)
@@ -101,7 +129,7 @@ class Stream(Source):
         if not self.endless or not self._handed:
             return False
         warn(f"{self.reading.role} has gone on across epochs as endless data does, but has ended. It starts over.")
-        self._iterator = self._source.whole_batches()
+        self._iterator = self._source.whole_batches(self._handed)
         self._look_ahead(1)
         return bool(self._ahead)
 

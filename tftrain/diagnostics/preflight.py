@@ -16,6 +16,8 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat.types import Data
 from tftrain.data import batches, loading, sources
+from tftrain.data.indexed import IndexedSource
+from tftrain.data.loader_state import has_state
 from tftrain.data.sources import Source
 from tftrain.diagnostics import targets
 from tftrain.diagnostics.scratch import Scratch, latest_loss_reader, read, scratch
@@ -205,11 +207,13 @@ def _why_data_is_inexact(trial: Scratch, train: Data, source: Source) -> str | N
     def first_batches(epoch: int) -> list[int]:
         return [batches.checksum(tf.nest.flatten(batch)) for batch in read(trial.source(train, epoch), 3)]
 
+    if has_state(source.data):
+        return None
     if source.data is train and isinstance(source, sources.IteratorSource):
-        return trial.source(train, epoch=1).why_inexact()
+        return source.why_inexact()
     if isinstance(source, sources.DatasetSource) and (source.reshuffles() or source.why_inexact()):
         return source.why_inexact()
-    if isinstance(source, sources.IndexedSource) and loading.uses_threads(source.data):
+    if isinstance(source, IndexedSource) and loading.uses_threads(source.data):
         return source.why_inexact() if first_batches(0) != first_batches(1) else None
     if first_batches(0) != first_batches(0):
         return "two readings of an epoch differ. Draw its randomness from NumPy's or Python's global generator"

@@ -63,7 +63,7 @@ def find_lr(
         train: Its training data.
         start: The first rate.
         end: The last rate, unless the loss blows up before.
-        steps: The number of batches.
+        steps: The number of batches, at least 10.
         batch_size: For arrays.
 
     Example:

@@ -36,6 +36,7 @@ class Learner:
         self.steps, self.model = steps, steps.model
         self.replicas = Replicas(compat.strategy_of(self.model))
         self.models: dict[str, Any] = {"": self.model}
+        self.variables: dict[str, Variable] = {}  # Registered on their own.
         self.updaters: dict[str, Updater] = {}
         self.watcher = Watcher(self._watched)
         self._no_rate = Rate()
@@ -134,11 +135,12 @@ class Learner:
     def weights(self) -> list[Any]:
         """Of all models, in an order that freezing does not change."""
         found = (weight for model in self.models.values() for weight in compat.stable_weights(model))
-        return [weight for weight in unique(found) if not compat.is_table(weight)]
+        return [weight for weight in unique([*found, *self.variables.values()]) if not compat.is_table(weight)]
 
     def trainable(self) -> list[int]:
         """The positions of the trainable weights in `weights()`."""
         trainable = {id(weight) for model in self.models.values() for weight in model.trainable_weights}
+        trainable |= {id(variable) for variable in self.variables.values() if variable.trainable}
         return [position for position, weight in enumerate(self.weights()) if id(weight) in trainable]
 
     def random_states(self) -> list[Any]:
@@ -179,7 +181,7 @@ class Learner:
         if strangers := [compat.variable_name(variable) for variable in variables if id(variable) not in known]:
             raise ValueError(
                 f"The step trains {', '.join(strangers)}, which no known model holds, so a resume would lose "
-                "it. Pass its model or layer to register()."
+                "it. Pass it, or its model or layer, to register()."
             )
         updater.build(variables, weights, slots)
 

@@ -8,7 +8,7 @@ import numbers
 import sys
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _LIBRARIES = _FRAMEWORKS | sys.stdlib_module_names | {"tftrain"}
 _NOT_IN_A_STEP = frozenset(("__init__", "__new__", "build", "get_config", "from_config", "fit", "evaluate", "predict"))
 _FUNCTIONS = types.FunctionType, types.MethodType, functools.partial, property, staticmethod, classmethod
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_OPAQUE = np.ndarray, keras.metrics.Metric, *compat.LOOKUPS  # They hold no variable that is not saved elsewhere.
 
 
 class Watcher:
@@ -57,6 +58,24 @@ def fingerprint(root: Any, of_metrics: bool = False) -> list[Any]:
 
 def reachable_variables(root: object) -> list[Variable]:
     return [mark.value for mark in fingerprint(root) if isinstance(mark, _Same) and compat.is_variable(mark.value)]
+
+
+def free_variables(roots: Mapping[str, object], known: Iterable[Any]) -> dict[str, list[Variable]]:
+    """Those that each root is the first to reach. They are not `known`, and no metric or optimizer owns them."""
+    walk, found = _VariableWalk(of_metrics=False), {}
+    seen = {id(c) for variable in known if compat.is_variable(variable) for c in compat.copies(variable)}
+    for name, root in roots.items():
+        reached = [mark.value for mark in walk.run(root) if isinstance(mark, _Same) and compat.is_variable(mark.value)]
+        new = {id(compat.copies(variable)[0]): variable for variable in reached}
+        found[name] = [variable for identity, variable in new.items() if identity not in seen]
+        seen |= new.keys()
+    return found
+
+
+def checksum_of_floats(root: object) -> int:
+    """The same in each process, as long as no float has changed that can be reached from `root`."""
+    floats = sorted(float(mark) for mark in _VariableWalk(False).run(root) if isinstance(mark, (float, np.floating)))
+    return zlib.crc32(repr(floats).encode())
 
 
 class _Same:
@@ -175,6 +194,20 @@ class _Walk:
         wanted = [n for n in held if n not in done and (n in self._names or (reads_any and not str(n).startswith("_")))]
         done.update(wanted)
         self._queue.extend(held[name] for name in wanted)
+
+
+class _VariableWalk(_Walk):
+    """It also looks into a `tf.function`, whose trace reads variables anew but no Python value."""
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, tf.types.experimental.GenericFunction):
+            self._queue.append(value.python_function)
+        elif isinstance(value, (keras.layers.Layer, keras.losses.Loss)) and not isinstance(value, _OPAQUE):
+            # The state holds their public numbers.
+            held = [(name, item) for name, item in vars(value).items() if name not in compat.BOOKKEEPING]
+            self._queue.extend([type(value), *(v for name, v in held if name[0] == "_" or type(v) not in _SCALARS)])
+        elif not (isinstance(value, _OPAQUE) or compat.is_keras_optimizer(value) or _package(type(value)) == "pandas"):
+            super()._visit(value)
 
 
 @functools.lru_cache(maxsize=4096)

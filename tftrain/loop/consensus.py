@@ -26,7 +26,10 @@ class Consensus:
 
     def wants_to_stop(self) -> bool:
         out_of_time = time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
-        return out_of_time or bool(self.signals.received)
+        return out_of_time or self.has_signal()
+
+    def has_signal(self) -> bool:
+        return bool(self.signals.received)
 
     def agree(self, steps: int = 0, data_ended: bool = False) -> Vote:
         """This is where a signal, or a hook's exception, takes effect."""

@@ -1,47 +1,52 @@
 """Opens a call's data at the place where the run stands."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Data
-from tftrain.data import batches, sources
+from tftrain.data import batches, kinds
 from tftrain.data.batches import BatchFormat
 from tftrain.data.feed import Chunk, Feed
+from tftrain.data.indexed import IndexedSource
+from tftrain.data.loader_state import Snapshot
 from tftrain.data.seeds import Seeds
-from tftrain.data.sources import Reading, Source
+from tftrain.data.sources import IteratorSource, Reading, Source
 from tftrain.data.streams import Place, Stream
-from tftrain.errors import DataError, warn
+from tftrain.loop import data_checks
 from tftrain.run.request import Request
 from tftrain.run.run import Run
 from tftrain.support.notes import notes
+
+_ROLES = "train", "val"
 
 
 class Cursor:
     """The roles are "train", "val", and "data" for `evaluate`."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._warn = run, data_checks.Warnings()
         self._feed: Feed | None = None  # It outlives a call that stops within an epoch.
         self._fed: tuple[Data | None, int | None] = None, None
         self._peeked: Source | None = None
         self._finite: Data | None = None  # Data of unknown length that has been seen to end.
-        self._said: set[str] = set()
         self.reset(resumed=False)
 
     def reset(self, resumed: bool) -> None:
         self.drop_feed()
         self._latest: Source | None = None  # Of the training data.
-        self._behind = {"train", "val"} if resumed else set()  # The data that has to catch up with the run.
+        self._behind = set(_ROLES) if resumed else set()  # The data that has to catch up with the run.
+        self._passed: dict[str, Data] = {}  # That of the call which the saved run had ended with.
+        self._read: dict[str, Data] = {}  # What each role's latest pass was over.
 
     def check(self, request: Request) -> None:
         """Refuse what can be told without reading, before anything is touched."""
         for role, data in (("train", request.train), ("val", request.val)):
-            if not sources.is_function(data) and (data is not None or role == "train"):
-                self._checked(self.source(request, role), request, role)
+            if not kinds.is_function(data) and (data is not None or role == "train"):
+                self._checked(request, role)
 
     def build_model(self, request: Request, role: str) -> None:
         """A model without an `Input` gets its weights from a first batch."""
@@ -50,44 +55,64 @@ class Cursor:
         if compat.is_built(model) or not has_call or notes(model).was_called:
             return
         source = self.source(request, role)
-        self._peeked = source if isinstance(source, sources.IteratorSource) else None
+        self._peeked = source if isinstance(source, IteratorSource) else None
         batch = Chunk.of(source.sample()).batch(0)
         with self._run.learner.replicas.scope():
             model(batches.rebuild(batch.form.layout, iter(batch.leaves))[0], training=False)
         notes(model).was_called = True
 
+    def pass_through(self, request: Request) -> None:
+        """Leave the data of a call that the run had finished as that call left it."""
+        for role, passes in self._run.progress.finished.get(request.limits, {}).items():
+            if role in self._behind and (data := getattr(request, role)) is not None:
+                self._passed[role] = data
+                self._catch_up(request, role, self.source(request, role), passes)
+
     def open(self, request: Request, role: str) -> Source:
-        source, peeked = self._checked(self.source(request, role), request, role), self._peeked
+        source, peeked = self._checked(request, role), self._peeked
         if peeked is not None and peeked.data is source.data:
             self._peeked, peeked.reading, source = None, source.reading, peeked
-        if role in self._behind:
-            self._behind.remove(role)
-            passes, size = self._run.progress.passes.get(role, (0, None))
-            if passes and size == source.size() and not sources.makes_new_data(getattr(request, role), source):
-                source.catch_up(passes)
-            restarts = isinstance(source, sources.IteratorSource) and source.data is not request.train
-            if role == "train" and not restarts and (why := source.why_inexact()):
-                self._warn_inexact(request, why)
         return source
 
     @contextlib.contextmanager
     def reading(self, request: Request, role: str) -> Iterator[Feed]:
         """One whole pass."""
-        source = self.open(request, role)
+        source, progress = self.open(request, role), self._run.progress
+        if self._resume(request, role, source) and role in progress.passes:
+            matters = source.reading.steps or not source.reshuffles()  # A whole pass has one mean in any order.
+            is_read = self._restore(request, role, source) or isinstance(source, IndexedSource) or not matters
+            self._tell_if_inexact(request, role, source, is_read)
         with contextlib.closing(Feed(source, self._run.learner.replicas.prefetch_device)) as feed:
             yield feed
         if role == "val":
-            self._run.progress.note_passes(role, source.passes, source.size())
+            self._note_pass(request, role, source)
 
     def training_source(self, request: Request) -> Source:
         """That of the epoch which an earlier call left, if this call can go on with what was read ahead."""
-        data, steps = self._fed
-        if self._feed and not self._feed.failed and steps == request.steps and sources.is_same(data, request.train):
-            return self._feed.source
+        (data, steps), feed, progress = self._fed, self._feed, self._run.progress
+        if feed and not feed.failed and steps == request.steps and kinds.is_same(data, request.train):
+            if feed.is_disturbed:
+                self._warn.of_inexact(feed.source, "it was still loading a batch when the last call ended")
+            return feed.source
         self.drop_feed()
-        resumed, source = "train" in self._behind, self.open(request, "train")
-        self._latest = self._going_on(request, source, resumed) if request.steps else source
-        return self._latest
+        opened = self.open(request, "train")
+        resumed = self._resume(request, "train", opened)
+        reopened = feed is not None and kinds.is_same(data, request.train)
+        source = self._going_on(request, opened, resumed) if request.steps else opened
+        if not resumed and not reopened and (self._latest is None or self._latest.data is not source.data):
+            progress.note_loader("train", None)
+        is_restored = (resumed or reopened) and self._restore(request, "train", source)
+        if resumed:
+            is_replayed = isinstance(source, IteratorSource) and not progress.epoch
+            self._tell_if_inexact(request, "train", opened, is_replayed or (is_restored and not _is_dataset(opened)))
+        sample = source.checksum() if self._run.options.run_dir and not kinds.is_function(request.train) else None
+        if resumed and request.had_begun(progress) and sample is not None and progress.sample not in (None, sample):
+            self._warn.of_inexact(source, "it holds other values than it did")
+        progress.note_sample(sample)
+        if isinstance(source, Stream) and _is_dataset(source) and self._run.options.run_dir and not request.one_epoch:
+            notes(source.data).stream = source
+        self._latest = source
+        return source
 
     def training_feed(self, request: Request, source: Source) -> Feed:
         progress = self._run.progress
@@ -99,38 +124,37 @@ class Cursor:
             self.note_position()
         return self._feed
 
-    def check_replay(self, request: Request) -> None:
+    def check_replay(self) -> None:
         if self._feed is not None and self._feed.replay_differs:
-            self._warn_inexact(
-                request,
-                "its replay gave other batches than the first time. Draw its randomness from NumPy's or "
-                "Python's global generator, or pass a function `epoch -> data` that seeds by the epoch",
-            )
+            self._warn.of_inexact(self._feed.source, data_checks.REPLAY_DIFFERS)
 
     def note_position(self) -> None:
-        if self._feed is not None:
-            self._run.progress.note_position(self._feed.position, self._feed.last_checksum())
+        if (feed := self._feed) is not None:
+            self._run.progress.note_position(feed.position, feed.last_checksum())
+            if snapshot := feed.source.snapshot_at(feed.position):
+                self._run.progress.note_loader("train", snapshot)
 
-    def pause(self) -> None:
+    def interrupt(self) -> None:
         if self._feed is not None:
-            self._feed.pause()
+            self._feed.interrupt()
+            self.note_position()
 
     def drop_feed(self) -> None:
         feed, self._feed, self._fed = self._feed, None, (None, None)
         if feed is not None:
             feed.close()
 
-    def finish_epoch(self) -> None:
+    def finish_epoch(self, request: Request) -> None:
         """Endless data moves on by a whole epoch, even if this one was stopped early."""
         progress, source = self._run.progress, self._latest
         assert source is not None
-        progress.note_passes("train", source.passes, source.size())
+        self._note_pass(request, "train", source)
         place = source.place if isinstance(source, Stream) else progress.stream and Place(*progress.stream)
         moved = (place.opened, place.batches + (source.length() or 0), place.checksum) if place else None
         progress.note_stream(moved if source.endless else None)
         if isinstance(source, Stream) and source.left_over is not None:
             self._finite = source.data
-            self._warn_of_unseen(source, source.left_over)
+            self._warn.of_unseen(source, source.left_over)
 
     def source(self, request: Request, role: str) -> Source:
         run, progress, wording = self._run, self._run.progress, request.wording
@@ -142,7 +166,7 @@ class Cursor:
             keeps_sparse=run.learner.replicas.count == 1,
             float_dtype=run.learner.float_dtype(),
             needs_targets=run.learner.needs_targets(),
-            ignore_extras=(lambda message: self._warn_once("extras", message)) if request.ignore_extras else None,
+            ignore_extras=(lambda message: self._warn.once("extras", message)) if request.ignore_extras else None,
         )
         reading = Reading(
             role=getattr(wording, role, role),
@@ -155,62 +179,97 @@ class Cursor:
             shuffle=shuffle and role == "train",
             steps=request.val_steps if role == "val" else request.steps,
             read_ahead=run.options.read_ahead,
+            snapshots=role == "train" and run.options.run_dir is not None,
         )
-        return sources.open_source(request.val if role == "val" else request.train, reading)
+        return kinds.open_source(request.val if role == "val" else request.train, reading)
+
+    def _checked(self, request: Request, role: str) -> Source:
+        return data_checks.checked(self.source(request, role), request, role, self._run.learner.rate.every_step)
+
+    def _resume(self, request: Request, role: str, source: Source) -> bool:
+        """Returns whether this is the first pass, after a resume, over what may be the saved run's data."""
+        if role not in self._behind:
+            return False
+        self._behind.remove(role)
+        if not kinds.is_same(self._passed.pop(role, getattr(request, role)), getattr(request, role)):
+            return False
+        self._catch_up(request, role, source, self._run.progress.passes.get(role, (0, None)))
+        return True
+
+    def _catch_up(self, request: Request, role: str, source: Source, passes: tuple[int, int | None]) -> None:
+        if passes[0] and passes[1] == source.size() and not kinds.makes_new_data(getattr(request, role), source):
+            source.catch_up(passes[0])
+
+    def _snapshot(self, request: Request, role: str, source: Source) -> Snapshot | None:
+        """The run's, if it can be of this data."""
+        progress = self._run.progress
+        snapshot = Snapshot(*saved) if (saved := progress.loaders.get(role)) else None
+        if snapshot is None or (snapshot.kind, progress.passes[role][1]) != (source.snapshots.kind, source.size()):
+            return None
+        is_new = (role == "val" or not progress.position) and kinds.makes_new_data(getattr(request, role), source)
+        return None if is_new else snapshot
+
+    def _restore(self, request: Request, role: str, source: Source) -> bool:
+        if (snapshot := self._snapshot(request, role, source)) is None:
+            return False
+        try:
+            source.restore(snapshot)
+        except Exception as error:  # Each loader has errors of its own for a state that does not fit.
+            self._run.progress.note_loader(role, None)
+            if not _is_dataset(source):
+                self._warn.of_inexact(source, f"it refused its saved state ({error!r}), and is replayed")
+            return False
+        return True
+
+    def _tell_if_inexact(self, request: Request, role: str, source: Source, is_exact: bool) -> None:
+        restarts = isinstance(source, IteratorSource) and source.data is not getattr(request, role)
+        if not is_exact and not restarts and (why := source.why_inexact()):
+            self._warn.of_inexact(source, why)
+
+    def _note_pass(self, request: Request, role: str, source: Source) -> None:
+        """A loader's state goes on into the next pass, unless the script makes a new loader for each."""
+        progress, earlier = self._run.progress, self._read.get(role)
+        self._read[role] = source.data
+        progress.note_passes(role, source.passes, source.size())
+        may_be_spent = earlier is None and isinstance(source, IteratorSource) and not source.reading.steps
+        is_renewed = request.one_epoch and (may_be_spent or (earlier is not None and earlier is not source.data))
+        snapshot = None if is_renewed or not self._run.options.run_dir else source.snapshot_after_pass()
+        goes_on = isinstance(source, Stream) and source.endless and not is_renewed
+        progress.note_loader(role, snapshot or (progress.loaders.get(role) if goes_on else None))
 
     def _going_on(self, request: Request, source: Source, resumed: bool) -> Source:
         """With `steps`, endless data goes on where the last epoch stopped."""
         progress, latest, size = self._run.progress, self._latest, source.size()
-        is_called = sources.is_function(request.train)
+        is_called = kinds.is_function(request.train)
         if size is not None and not is_called:
-            self._warn_of_unseen(source, size - (source.length() or 0))
-        if size is not None or source.data is self._finite or isinstance(source, sources.IteratorSource):
+            self._warn.of_unseen(source, size - (source.length() or 0))
+        if size is not None or source.data is self._finite or isinstance(source, IteratorSource):
             return source
-        if is_called and (not source.endless or sources.makes_new_data(request.train, source)):
+        if is_called and (not source.endless or kinds.makes_new_data(request.train, source)):
             return source
         same = latest is not None and latest.data is source.data
         place = Place(*progress.stream) if progress.stream and (same or resumed) else None
-        if isinstance(source, sources.IndexedSource):
+        if isinstance(source, IndexedSource):
             source.offset = place.batches if place else 0
             progress.note_stream((progress.epoch, source.offset, None))
             return source
-        if same and place and isinstance(latest, Stream):
-            latest.reading, latest.place = source.reading, place
-            return latest
+        left = notes(source.data, keep=False).stream
+        earlier = latest if same else left if left and place and left.can_go_on_at(place) else None
+        if place and isinstance(earlier, Stream):
+            earlier.move_to(place, source.reading)
+            return earlier
         stream = Stream(source, place)
-        if place is None or stream.is_the_saved_data():
+        progress.note_stream(place)
+        knows_itself = not _is_dataset(source) and self._snapshot(request, "train", source) is not None
+        if place is None or knows_itself or stream.is_the_saved_data():
             return stream
         if not progress.ended:
-            self._warn_inexact(request, "it does not begin with the batch that it began with, so it starts anew")
+            self._warn.of_inexact(source, "it does not begin with the batch that it began with, so it starts anew")
+        progress.note_loader("train", None)
+        progress.note_stream(None)
         source.reading = stream.reading
         return Stream(source)
 
-    def _checked(self, source: Source, request: Request, role: str) -> Source:
-        limited, reading = role == "train" and (request.max_steps or request.max_time), source.reading
-        if source.length() is None and source.endless and not limited:
-            raise DataError(f"{reading.role} never ends, so pass {reading.steps_name}, the batches of one pass.")
-        if role == "train" and self._run.learner.rate.every_step and source.length() is None:
-            raise ValueError(f"A per_step schedule needs the length of an epoch. Pass {reading.steps_name}.")
-        are_arrays = isinstance(source.data, (tuple, Mapping)) or tf.is_tensor(source.data)
-        if are_arrays and not reading.format.transforms and not request.ignore_extras:
-            reading.format.parts(source.data)
-        return source
 
-    def _warn_of_unseen(self, source: Source, unseen: int) -> None:
-        reading = source.reading
-        if unseen > 0 and "unseen" not in self._said and not source.reshuffles():
-            self._warn_once(
-                "unseen",
-                f"{reading.role} restarts each epoch, and {reading.steps_name}={reading.steps} takes only its first "
-                f"batches. Unless it reshuffles, the other {unseen} are never seen. To go on where an epoch stopped, "
-                "make it endless, as with .repeat().",
-            )
-
-    def _warn_inexact(self, request: Request, why: str) -> None:
-        about = f"About {request.wording.train}: {why}."
-        self._warn_once("inexact", f"The run goes on, but not on exactly the batches of an uninterrupted one. {about}")
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            warn(message)
+def _is_dataset(source: Source) -> bool:
+    return isinstance(source.data, tf.data.Dataset)

@@ -1,5 +1,7 @@
 """The whole order of events. An epoch goes: steps, validation, callbacks, history, weights, state, pruning."""
 
+import contextlib
+
 from tftrain.data.feed import Feed
 from tftrain.errors import warn
 from tftrain.loop import evaluation, phase, training
@@ -9,9 +11,10 @@ from tftrain.run.callbacks import with_added_numbers
 from tftrain.run.request import Request
 
 
-def train(run: OpenRun, request: Request) -> None:
+def train(run: OpenRun, request: Request) -> bool:
+    """Returns whether there was anything to train."""
     with run.opened(request):
-        if not run.has_work():
+        if not (had_work := run.has_work()):
             phase.find_nothing_to_do(run)
         while run.has_work() and not run.consensus.agree().out_of_time:
             feed = _begin_epoch(run)
@@ -19,8 +22,9 @@ def train(run: OpenRun, request: Request) -> None:
                 break  # A limit came before the epoch's end.
             _end_epoch(run)
             if request.one_epoch and run.has_work():
-                return  # The phase goes on in the next call.
+                return True  # The phase goes on in the next call.
         phase.end(run)
+    return had_work
 
 
 def _begin_epoch(run: OpenRun) -> Feed:
@@ -29,14 +33,13 @@ def _begin_epoch(run: OpenRun) -> Feed:
     source = run.cursor.training_source(request)
     phase.begin(run, source.length())
     run.reporter.begin_epoch(progress.epoch, request.epochs)
-    rate = run.learner.rate
-    if progress.begun:  # The hook has had its effect on this epoch before the stop.
-        rate_state, callback_states = rate.get_state(), run.callbacks.get_states()
-        run.emit("on_epoch_begin", progress.epoch, {})
-        rate.set_state(rate_state)
+    if progress.begun:
+        callback_states = run.callbacks.get_states()
+        with run.undone() if run.callbacks.listens("on_epoch_begin") else contextlib.nullcontext():
+            run.emit("on_epoch_begin", progress.epoch, {})
         run.callbacks.set_states(callback_states)
     else:
-        rate.begin_epoch(progress.epoch)
+        run.learner.rate.begin_epoch(progress.epoch)
         run.learner.reset_metrics()
         progress.begin_epoch(request.batch_size_at(progress.epoch), request.shuffle)
         run.emit("on_epoch_begin", progress.epoch, {})
@@ -52,9 +55,10 @@ def _end_epoch(run: OpenRun) -> None:
     with run.saver.collecting():
         with run.averaged_weights():
             logs, means = evaluation.with_validation(run, run.logs())
+            run.saver.ready_folder()  # A write that has failed surfaces here, where the run can still go on.
             run.cursor.drop_feed()
             with run.changing():
-                run.cursor.finish_epoch()
+                run.cursor.finish_epoch(run.request)
                 run.learner.rate.write(run.progress.next_rate)
                 run.emit("on_epoch_end", run.progress.epoch, shared := dict(logs), means=means)
                 run.consensus.share()
@@ -62,10 +66,10 @@ def _end_epoch(run: OpenRun) -> None:
                 run.finish_epoch(logs := with_added_numbers(logs, shared))
                 run.saver.add_epoch(logs, run.progress.epoch % run.request.save_period == 0 or not run.has_work())
         run.reporter.end_epoch(logs, run.history, run.monitor.mode)
-        if run.has_work() or run.callbacks.failed:
+        if run.has_work() or run.callbacks.failed or phase.is_hook_ahead(run):
             run.saver.add_state()
         # Where the phase's end replaces the weights, the state waits for it, to hold both.
-        elif not (run.final_weights.optimizer_replaces() or run.callbacks.restores_best()):
+        elif not (run.final_weights.optimizer_replaces() or run.callbacks.holds_back_weights):
             run.progress.end_phase()
             run.saver.add_state()
     run.callbacks.raise_failure()

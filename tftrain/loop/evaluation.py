@@ -69,7 +69,7 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str) -> Means:
         runner.refresh()
         feed.read_to(math.inf)
         while True:
-            chunk, position = run.dispatcher.wait_for(feed, lambda: bool(consensus.signals.received)), feed.position
+            chunk, position = run.dispatcher.wait_for(feed, consensus.has_signal), feed.position
             steps = 0 if chunk is None else run.dispatcher.prepare("val", chunk, position)
             steps = consensus.agree(min(steps, 1) if one_by_one else steps, feed.ended).steps
             if chunk is None or runner.forward is None:

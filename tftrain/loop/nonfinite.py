@@ -30,7 +30,7 @@ def read_statuses(records: np.ndarray, bad_in_a_row: int, limit: int) -> tuple[i
 def error(run: OpenRun, fatal: Batch, culprit: str) -> NonFiniteError:
     """Saves the batch, too."""
     batch, on_nan, epoch, step = named_leaves(fatal), run.options.on_nan, run.progress.epoch + 1, run.progress.step + 1
-    path = run.saver.save_batch(batch, step)
+    path, folder = run.saver.save_batch(batch, step), run.saver.folder
     remedy = "lower the learning rate, clip the gradients, or guard logs, roots and divisions in the loss"
     for name, values in batch.items():
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -40,7 +40,7 @@ def error(run: OpenRun, fatal: Batch, culprit: str) -> NonFiniteError:
     if culprit == "the loss":
         remedy = f"check that the labels are in range, {remedy}"
     streak = f"{MAX_SKIPPED_IN_A_ROW} batches in a row were not finite. " if on_nan == "skip" else ""
-    saved = f" The state is saved, and the batch is in {path}." if path else ""
+    saved = f" The state is saved, and the batch is in {folder.describe(path)}." if path and folder else ""
     skip = "" if on_nan == "skip" else ", or pass on_nan='skip' to leave such batches out"
     message = (
         f"{streak}Epoch {epoch}, batch {run.progress.position + 1} (step {step}): the first non-finite value is in "

@@ -7,8 +7,8 @@ import math
 import time
 from collections.abc import Iterator
 
-from tftrain import compat
-from tftrain.checkpoint import opening
+from tftrain import compat, history
+from tftrain.checkpoint import opening, resuming, state
 from tftrain.checkpoint.saver import Saver
 from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
@@ -21,8 +21,7 @@ from tftrain.run.means import Means
 from tftrain.run.options import Options
 from tftrain.run.request import Request
 from tftrain.run.run import Run
-from tftrain.storage import atomic
-from tftrain.storage.folder import CONFIG, LOG, TENSORBOARD
+from tftrain.storage.folder import LOG, TENSORBOARD
 from tftrain.support.signals import SecondInterrupt
 
 
@@ -40,7 +39,6 @@ class OpenRun(Run):
         self.status, self.request = Status.CLOSED, Request()
         self.saver, self.cursor, self.consensus = Saver(self, self.reporter), Cursor(self), Consensus(self)
         self.dispatcher = Dispatcher(self, self.reporter)
-        self._config: str | None = None
 
     def configure(self, options: Options) -> None:
         super().configure(options)
@@ -63,6 +61,10 @@ class OpenRun(Run):
             except BaseException as error:
                 self._save_after(error)
                 raise
+            finally:
+                if self.saver.folder and self.status is not Status.CLOSED:
+                    self.hyperparameters.end_call()
+                    resuming.note_left(self)
 
     @contextlib.contextmanager
     def flushing(self) -> Iterator[None]:
@@ -72,8 +74,10 @@ class OpenRun(Run):
             yield
             goes_on = self.status is Status.IN_PHASE
         finally:
-            self.reporter.close(phase_ended=not goes_on)
-            self.saver.wait(release=not goes_on)
+            try:
+                self.reporter.close(phase_ended=not goes_on)
+            finally:
+                self.saver.wait(release=not goes_on)
 
     @contextlib.contextmanager
     def changing(self, then: Status = Status.IN_PHASE) -> Iterator[None]:
@@ -84,13 +88,10 @@ class OpenRun(Run):
 
     def enter_phase(self) -> None:
         self.status = Status.IN_PHASE
-        self.progress.begin_phase()
+        self.progress.begin_phase(self.request.limits, self.request.start.optimizer_origin)
 
     def has_work(self) -> bool:
-        progress, request = self.progress, self.request
-        if progress.epoch >= (request.epochs or math.inf) or (progress.stopped and not progress.begun):
-            return False
-        return progress.step < (request.max_steps or math.inf) or (progress.begun and not progress.ended)
+        return self.request.has_work(self.progress)
 
     def emit(self, hook: str, *args: object, means: Means | None = None) -> None:
         """Callbacks may read the running `means`, or evaluate the model with the very metrics that hold them."""
@@ -109,21 +110,24 @@ class OpenRun(Run):
 
     def save_state(self) -> None:
         self.cursor.note_position()
+        comes_first = self.saver.needs_state
         with self.saver.collecting():
             self.saver.add_state()
+        if comes_first:  # An upload would otherwise merge it with the files that come after it.
+            self.saver.wait()
 
     def lock_again(self) -> None:
-        if folder := self.saver.own_folder:
-            folder.acquire()
-            if folder.was_taken_over():
-                raise CheckpointError(
-                    f"Another run has written to {folder.path} since this one did. To go on from what is there, "
-                    "make a new Trainer, or call resume()."
-                )
+        if self.saver.own_folder:
+            self.saver.own_folder.acquire()
+            with self.saver.collecting():
+                self.saver.ready_folder()
+            self.saver.write_what_is_due()
 
     def _open(self, request: Request) -> None:
         start, folder = request.start, self.saver.own_folder
         self.settings.note_request(request)
+        if self.saver.folder or self.progress.begun:
+            self.hyperparameters.look(self.callbacks.users_hooks(), [layer for layer, _ in self.frozen])
         goes_back = request.resume is not True or (start.epoch is not None and start.epoch < self.progress.epoch)
         if self.status is Status.CLOSED or goes_back:
             sizes = self._load(request)
@@ -135,30 +139,40 @@ class OpenRun(Run):
         if start.epoch is not None and start.epoch > self.progress.epoch:
             self._skip_to(start.epoch)
         self.reporter.write_events(folder.path / TENSORBOARD if folder and self.options.tensorboard else None, sizes)
-        text = json.dumps(self.settings.values, indent=2, ensure_ascii=False) + "\n"
-        if folder and text != self._config:
-            self.saver.wait()
-            atomic.write(folder.path / CONFIG, text)
-        self._config = text
+        if self.saver.folder:
+            self.hyperparameters.begin_call(self.progress.ended)
+        if not request.is_done(self.progress):
+            with self.saver.collecting():
+                self.saver.add_config(json.dumps(self.settings.values, indent=2, ensure_ascii=False) + "\n")
+        elif sizes is not None:
+            self.cursor.pass_through(request)
+            if start.epoch is None and (not self.progress.ended or request.is_behind(self.progress)):
+                self.status = Status.CLOSED  # What the script does on its way to the later call has been done.
+            if request.epochs and start.epoch is None and request.is_behind(self.progress):
+                history.keep_before(self.history, request.epochs)
+        self.saver.wait()
 
     def _load(self, request: Request) -> dict[str, int]:
         """Returns how much of TensorBoard's files belongs to the run."""
         start, saver, reporter = request.start, self.saver, self.reporter
+        saver.reset()
         if saver.folder is not None:
             opening.lock(saver.folder, self.learner.replicas.workers)
         if saver.own_folder is not None:
             reporter.log_to(saver.own_folder.path / LOG)
-        self.status, self._config = Status.CLOSED, None
+        self.status = Status.CLOSED
         saved, restores = opening.find(saver.folder, request), start.epoch is None or start.saved is not None
         if saved is None:
             opening.begin(self, saver, reporter, start)
         else:
-            if restores:
-                opening.resume(self, reporter, saved, start)
-            else:
+            if not restores:
                 opening.continue_history(self, reporter, saved)
+            elif start.epoch is None and not request.chosen_state and request.is_behind(state.progress_of(saved.state)):
+                resuming.pass_through(self, saved, request)
+            else:
+                resuming.resume(self, reporter, saved, request)
             self.progress.set_stopped(self.progress.stopped and not request.chosen_state)
-            opening.tidy(self, saver, reporter, saved.path, chosen=request.chosen_state is not None)
+            opening.tidy(self, saver, reporter, saved, chosen=request.chosen_state is not None)
         self.cursor.reset(resumed=saved is not None and restores)
         saver.mark_saved()
         self.status = Status.OPEN
@@ -173,9 +187,9 @@ class OpenRun(Run):
         self.move_to_epoch(epoch)
 
     def _save_after(self, error: BaseException) -> None:
-        self.cursor.pause()
-        if self.status is Status.TORN:  # The next call goes on from the folder, if there is one.
-            self.status = Status.CLOSED if self.saver.folder else Status.IN_PHASE
+        self.cursor.interrupt()
+        if self.status is Status.TORN:  # The next call goes on from a state, if there is one.
+            self.status = Status.CLOSED if self.saver.folder and self.saver.folder.state_names() else Status.IN_PHASE
             self.cursor.drop_feed()
         elif not isinstance(error, (SecondInterrupt, CheckpointError)):
             if self.saver.has_unsaved_steps() or isinstance(error, NonFiniteError):

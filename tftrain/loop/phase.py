@@ -2,10 +2,12 @@
 
 import math
 
+from tftrain.errors import warn
 from tftrain.loop.open_run import OpenRun, Status
 from tftrain.reporting import viewer
 from tftrain.storage import weights
 from tftrain.storage.folder import LAST
+from tftrain.support.notes import notes
 
 
 def begin(run: OpenRun, steps: int | None) -> None:
@@ -13,18 +15,22 @@ def begin(run: OpenRun, steps: int | None) -> None:
     if run.status is not Status.IN_PHASE:
         weights.warn_of_untracked(run.model)
         run.learner.warn_of_bypassed_methods()
-        run.final_weights.put_back_trained()
+        run.final_weights.put_back_trained(run.trainable)
         run.dispatcher.check_again()
+        # A rerun would load the same weights file again, but this phase is about to replace it.
+        if run.progress.ended and run.saver.folder and notes(run.model).last_weight != weights.last_weight(run.model):
+            run.saver.needs_state = True
     run.follow_model()
     run.learner.lend_optimizer()
     vars(run.model).update(history=run.history, stop_training=run.progress.stopped)
     run.monitor.settle_modes(run.callbacks.monitoring())
     for callback in run.callbacks.all:
         if isinstance(callback, viewer.BatchViewer):
-            viewer.attach(callback, run.options.run_dir, run.reporter.events)
+            viewer.attach(callback, run.saver.folder.path if run.saver.folder else None, run.reporter.events)
     params = {"epochs": run.request.epochs, "steps": steps, "verbose": int(run.options.verbose != 0)}
     with run.reporter.timings("callbacks"):
-        run.callbacks.begin(params, run.progress.epoch, keep_states=run.progress.step > 0)
+        again = None if run.progress.ended else run.undone
+        run.callbacks.begin(params, run.progress.epoch, keep_states=run.progress.step > 0, again=again)
     run.enter_phase()
 
 
@@ -32,18 +38,31 @@ def end(run: OpenRun) -> None:
     """The state keeps the weights as trained, beside the averaged or best ones that the model ends with."""
     if run.status is not Status.IN_PHASE:
         return
-    if run.progress.position:
-        with run.saver.collecting(), run.averaged_weights():
-            run.saver.add_weights([LAST])
-    callbacks_may = run.callbacks.restores_best() or run.callbacks.listens("on_train_end")
-    with run.changing(then=Status.OPEN), run.final_weights.replacing(callbacks_may):
+    listens = run.callbacks.listens("on_train_end")
+    with run.saver.collecting():
+        if run.progress.position:
+            with run.averaged_weights():
+                run.saver.add_weights([LAST])
+        if is_hook_ahead(run) and run.saver.has_unsaved_steps():
+            run.cursor.note_position()
+            run.saver.add_state()
+    if listens:
+        run.saver.wait()
+    with run.changing(then=Status.OPEN), run.final_weights.replacing(listens or run.callbacks.restores_best()):
         run.callbacks.end()
         run.emit("on_train_end", run.last_logs())
-        run.progress.end_phase()
+        if not run.callbacks.failed:
+            run.progress.end_phase()
     run.learner.take_back_optimizer()
-    if run.saver.has_unsaved_steps() or run.final_weights.trained_and_final:
+    is_saved = run.saver.saved_as_ended == run.progress.ended and not run.final_weights.trained_and_final
+    if run.saver.has_unsaved_steps() or (run.progress.step and not is_saved):
         run.save_state()
     run.callbacks.raise_failure()
+
+
+def is_hook_ahead(run: OpenRun) -> bool:
+    """Then the state is saved before `on_train_end` too, so that a stop in it costs no training, and it fires again."""
+    return run.callbacks.listens("on_train_end") and not run.callbacks.holds_back_weights
 
 
 def close(run: OpenRun) -> None:
@@ -56,8 +75,12 @@ def close(run: OpenRun) -> None:
 
 def find_nothing_to_do(run: OpenRun) -> None:
     progress, request, wording = run.progress, run.request, run.request.wording
-    if not progress.ended and not progress.begun and (progress.stopped or progress.epoch == request.epochs):
-        begin(run, None)  # Only its end is missing.
+    if request.lacks_only_its_end(progress):
+        begin(run, None)
+        return
+    if request.is_behind(progress) and not progress.ended and run.status is Status.CLOSED:
+        run.reporter.say("Passing over a call that this run has finished.")
+        return
     if progress.stopped:
         run.model.stop_training = True
         why = f"stopped early after epoch {progress.epoch}. To go on regardless, {wording.undo_stop}"
@@ -65,3 +88,5 @@ def find_nothing_to_do(run: OpenRun) -> None:
         limit = wording.epochs if progress.epoch >= (request.epochs or math.inf) else "max_steps"
         why = f"has done {progress.epoch} epochs and {progress.step} steps. To extend it, raise {limit}"
     run.reporter.say(f"Nothing to train: this run {why}; to start over, {wording.start_over}.")
+    where = f"the run in {run.options.run_dir}" if run.options.run_dir else "this run"
+    warn(f"This call trains nothing: {where} {why}. Another fold or setting needs a folder and a trainer of its own.")

@@ -19,10 +19,11 @@ from tftrain.storage.folder import TENSORBOARD
 def train_pass(run: OpenRun, feed: Feed) -> bool:
     """Returns False if a limit came before the end of the epoch."""
     request, progress, consensus = run.request, run.progress, run.consensus
+    _replay(run, feed)
     run.reporter.begin_pass("train", feed.position, feed.length)
     while True:
         if evaluation.is_due(run) and feed.position != feed.length:
-            feed.pause()
+            feed.pause(consensus.has_signal)
             evaluation.validate_within_epoch(run)
             run.reporter.begin_pass("train", feed.position, feed.length)
         steps_left = (request.max_steps or math.inf) - progress.step
@@ -30,16 +31,30 @@ def train_pass(run: OpenRun, feed: Feed) -> bool:
         # Only one batch more tells whether data of unknown length has ended.
         feed.read_to(feed.position + min(to_validation, steps_left + (feed.length is None)))
         chunk = None if run.model.stop_training else run.dispatcher.wait_for(feed, consensus.wants_to_stop)
-        run.cursor.check_replay(request)
+        run.cursor.check_replay()
         vote = consensus.agree(_steps_to_run(run, chunk, steps_left) if chunk and steps_left > 0 else 0, feed.ended)
         progress.set_stopped(run.model.stop_training)
         finished = vote.data_ended or progress.stopped
         if finished or vote.out_of_time or steps_left <= 0 or chunk is None:
-            feed.pause()
+            feed.pause(consensus.has_signal)
             return finished
         if run.saver.state_is_due():
             run.save_state()
         _run_steps(run, feed, chunk, vote.steps)
+
+
+def _replay(run: OpenRun, feed: Feed) -> None:
+    """Read up to the place where the run stands, in data that cannot jump there."""
+    if total := feed.left_to_replay:
+        run.reporter.say(f"Replaying {total} batches of the data, to reach the place where the run stopped.")
+        run.reporter.begin_pass("replay", 0, total)
+
+        def show() -> bool:
+            run.reporter.display.update(total - feed.left_to_replay, {})
+            return run.consensus.has_signal()
+
+        feed.read_to(feed.position)
+        run.dispatcher.wait_for(feed, show)
 
 
 def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
@@ -65,6 +80,8 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
         if why := forward.unsaveable_state(within_epoch=run.progress.position > 0):
             warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
         state.restore_traced(run, run.untraced)
+    if run.saver.folder:
+        run.hyperparameters.note_trace(run.progress.step)
     names, validates = forward.names(), run.request.val is not None
     names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
     more_may_come = run.callbacks.may_add_logs() or bool(forward.python_metrics)

@@ -1,6 +1,7 @@
 """Progress on the screen: a bar in a terminal, plain lines in a file or pipe, one live panel in a notebook."""
 
 import base64
+import contextlib
 import html
 import sys
 import time
@@ -67,7 +68,8 @@ class Lines(Display):
 
     def say(self, message: str) -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        with contextlib.suppress(OSError):  # A terminal or pipe that has been closed must not end the run.
+            print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class Bar(Display):
@@ -86,7 +88,8 @@ class Bar(Display):
             self._bar.update(position - self._bar.n)
 
     def say(self, message: str) -> None:
-        tqdm.write(message, file=sys.stdout)
+        with contextlib.suppress(OSError):
+            tqdm.write(message, file=sys.stdout)
 
     def summarise(self, line: str, history: History) -> None:
         self.close()

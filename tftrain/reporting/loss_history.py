@@ -44,6 +44,7 @@ class LossHistory(keras.callbacks.Callback):
         self._folder = time.strftime("loss_%Y_%m_%d_%H_%M_%S")
         self._claimed = False
         self._next_drawing = 0.0
+        self._texts: dict[str, tuple[list[float], str]] = {}  # So that each value is formatted once.
 
     @property
     def save_path(self) -> Path:
@@ -82,7 +83,11 @@ class LossHistory(keras.callbacks.Callback):
         self._claimed = True
         atomic.remove_leftovers(self.save_path)
         for name, values in (("epoch_loss.txt", self.losses), ("epoch_val_loss.txt", self.val_loss)):
-            atomic.write(self.save_path / name, "".join(f"{value}\n" for value in values))
+            known, text = self._texts.get(name, ([], ""))
+            known, text = (known, text) if values[: len(known)] == known else ([], "")
+            self._texts[name] = list(values), text + "".join(f"{value}\n" for value in values[len(known) :])
+            with atomic.side_file(self.save_path / name):
+                atomic.write(self.save_path / name, self._texts[name][1])
         if draw and math.isfinite(self._next_drawing):
             self._draw()
 
@@ -96,6 +101,7 @@ class LossHistory(keras.callbacks.Callback):
             epochs = list(range(1, len(epochs) + 1))
         series = {"loss": self.losses, "val_loss": self.val_loss}
         curves: plots.Curves = {name: (epochs[: len(values)], values) for name, values in series.items() if values}
-        atomic.write(self.save_path / "epoch_loss.png", plots.png(plots.panels({"loss": curves})))
+        with atomic.side_file(picture := self.save_path / "epoch_loss.png"):
+            atomic.write(picture, plots.png(plots.panels({"loss": curves})))
         # Very short epochs skip some drawings, so that those take a tenth of the time at most.
         self._next_drawing = began + 10 * (time.monotonic() - began)

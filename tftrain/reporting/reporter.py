@@ -13,8 +13,10 @@ from tftrain.history import History
 from tftrain.reporting.display import choose_display, format_logs, one_line
 from tftrain.reporting.tensorboard import EventFiles
 from tftrain.reporting.timing import Timings
+from tftrain.storage import atomic
 
 LOGGER = logging.getLogger("tftrain")
+_FORMAT = logging.Formatter("%(asctime)s %(message)s")
 
 
 class Reporter:
@@ -26,13 +28,13 @@ class Reporter:
         self._log_every = 1
         self._plan: str | None = None
         self.latest: Mapping[str, np.ndarray] = {}  # The values of the latest steps.
-        self._file: logging.FileHandler | None = None
+        self._file: Path | None = None
         self._title = ""
         self._epoch_began, self._epoch_timings = time.perf_counter(), self.timings.report()
         self._steps = 0
         self._last_line = 0, self.timings.report()
         self._best: dict[str, tuple[float, int]] = {}
-        self._epochs_seen = 0
+        self._history, self._epochs_seen = History(), 0  # That the best values are of.
         self._profiling = False
 
     def configure(self, verbose: int | str, log_every: int) -> None:
@@ -41,13 +43,15 @@ class Reporter:
         self._log_every = log_every
 
     def log_to(self, path: Path) -> None:
-        self._file = logging.FileHandler(path, encoding="utf-8", delay=True)
-        self._file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._file = path
 
     def log(self, message: str) -> None:
         LOGGER.info("%s", message)
         if self._file is not None:
-            self._file.handle(logging.makeLogRecord({"msg": one_line(message)}))
+            line = _FORMAT.format(logging.makeLogRecord({"msg": one_line(message)}))
+            # Opened for each line, so that a folder that was made anew gets a new file.
+            with atomic.side_file(self._file), self._file.open("a", encoding="utf-8") as file:
+                file.write(line + "\n")
 
     def say(self, message: str) -> None:
         self.display.say(message)
@@ -58,8 +62,8 @@ class Reporter:
         self._epoch_began, self._epoch_timings = time.perf_counter(), self.timings.report()
 
     def begin_pass(self, role: str, position: int, length: int | None) -> None:
-        title = {"train": self._title, "val": f"{self._title} val"}.get(role, "Evaluating")
-        self.display.start(title, position, length)
+        titles = {"train": self._title, "val": f"{self._title} val", "data": "Evaluating", "replay": "Replaying"}
+        self.display.start(titles[role], position, length)
 
     def traced(self, plan: str | None, graph: Graph | None) -> None:
         if plan != self._plan:
@@ -128,9 +132,6 @@ class Reporter:
         """When a call returns, nothing is left unwritten."""
         self.display.close(phase_ended)
         self.profile(Path(), wanted=False)
-        if self._file is not None:
-            self._file.close()
-            self.log_to(Path(self._file.baseFilename))
         if self.events is not None:
             self.events.flush()
             if phase_ended:
@@ -150,6 +151,8 @@ class Reporter:
         self.log(f"{self._title}  step {step}  lr {current['learning_rate']:.4g}  {'  '.join(values)}")
 
     def _best_so_far(self, history: History, mode: Callable[[str], str | None]) -> str:
+        if history is not self._history:
+            self._best, self._history, self._epochs_seen = {}, history, 0
         for name, values in history.history.items():
             sign = {"min": 1, "max": -1}.get(mode(name) or "", 0)
             for index in range(self._epochs_seen, len(values)) if sign else ():

@@ -1,15 +1,17 @@
 """TensorBoard event files that can be cut back to a saved state, so that a resumed run is one curve."""
 
+import contextlib
 import importlib.util
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from tftrain.compat.types import Graph
+from tftrain.storage import atomic
 
 Event, Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 
@@ -49,21 +51,34 @@ class EventFiles:
         return {name: path.stat().st_size for name, path in self._files().items()}
 
     def flush(self) -> None:
-        for writer in self._writers.values():
-            writer.flush()
+        for run, writer in list(self._writers.items()):
+            with self._writing(run):
+                writer.flush()
 
     def close(self) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()
+        for run in list(self._writers):
+            with self._writing(run):
+                self._writers.pop(run).close()
 
     def _files(self) -> dict[str, Path]:
         return {path.relative_to(self._folder).as_posix(): path for path in self._folder.glob("*/*.tftrain")}
 
+    @contextlib.contextmanager
+    def _writing(self, run: str) -> Iterator[None]:
+        """After a failure, the next event begins a new file."""
+        with atomic.side_file(self._folder / run):
+            try:
+                yield
+            except tf.errors.OpError as error:
+                self._writers.pop(run, None)
+                raise OSError(error.message) from None
+
     def _write(self, run: str, **content: Any) -> None:
-        if run not in self._writers:
-            folder = self._folder / run
-            folder.mkdir(parents=True, exist_ok=True)
-            number = len(list(folder.glob("*.tftrain")))
-            self._writers[run] = tf.io.TFRecordWriter(str(folder / f"events.out.tfevents.{number:010d}.tftrain"))
-            self._write(run, file_version="brain.Event:2")
-        self._writers[run].write(Event(wall_time=time.time(), **content).SerializeToString())
+        with self._writing(run):
+            if run not in self._writers:
+                folder = self._folder / run
+                folder.mkdir(parents=True, exist_ok=True)
+                number = len(list(folder.glob("*.tftrain")))
+                self._writers[run] = tf.io.TFRecordWriter(str(folder / f"events.out.tfevents.{number:010d}.tftrain"))
+                self._writers[run].write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            self._writers[run].write(Event(wall_time=time.time(), **content).SerializeToString())

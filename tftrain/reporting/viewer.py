@@ -82,7 +82,8 @@ class BatchViewer(keras.callbacks.Callback):
         self.figure.suptitle(f"epoch {epoch + 1}")
         picture = plots.png(self.figure)
         if self._folder is not None:
-            atomic.write(self._folder / f"epoch{epoch + 1:03d}.png", picture)
+            with atomic.side_file(self._folder):
+                atomic.write(self._folder / f"epoch{epoch + 1:03d}.png", picture)
         if self._events is not None:
             self._events.image("validation", epoch + 1, "samples", picture, self.figure.canvas.get_width_height())
         if notebook_shell() is not None:

@@ -62,6 +62,11 @@ def _is_a(callback: Callback, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(callback).__mro__)
 
 
+def _is_users(callback: Callback) -> bool:
+    is_stock = type(callback).__module__.startswith(("keras.", "tf_keras.", "tftrain."))
+    return not is_stock or isinstance(callback, stock.LambdaCallback)
+
+
 def writes_files(callback: Callback) -> bool:
     """Whether only the chief of several workers should run it. Keras 2's checkpoint sees to that itself."""
     names = ["CSVLogger", "TensorBoard", "ProgbarLogger", "LossHistory", "BatchViewer"]
@@ -121,8 +126,11 @@ class Callbacks:
             failure, self._failure = self._failure, None
             raise failure
 
-    def begin(self, params: dict[str, Any], epoch: int, keep_states: bool) -> None:
-        """Fire `on_train_begin` where that is still due. It resets Keras's callbacks, so states come after."""
+    def begin(self, params: dict[str, Any], epoch: int, keep_states: bool, again: Callable[[], Any] | None) -> None:
+        """Fire `on_train_begin` where that is still due. It resets Keras's callbacks, so states come after.
+
+        If the phase had begun before a stop, `again` gives the context for the callbacks that saw that.
+        """
         waiting = self._waiting_states is not None or (keep_states and not self._begun)
         states, self._waiting_states = self.get_states() if waiting else {}, None
         for key, callback in self._keyed().items():
@@ -130,7 +138,9 @@ class Callbacks:
             if any(callback is other for other in self._begun):
                 continue
             getattr(callback, "set_model", lambda _: None)(self._model)
-            with _appending(callback, epoch if key in states else None):
+            repeats = key in states and any(callback is other for other, _ in self._listeners["on_train_begin"])
+            context = again() if again and repeats and _is_users(callback) else contextlib.nullcontext()
+            with _appending(callback, epoch if key in states else None), context:
                 getattr(callback, "on_train_begin", lambda _: None)({})
             self._begun.append(callback)
             if key in states:
@@ -166,11 +176,17 @@ class Callbacks:
 
     def may_add_logs(self) -> bool:
         """Whether a callback of the user's could add values to an epoch's logs."""
-        return any(
-            not type(callback).__module__.startswith(("keras.", "tf_keras.", "tftrain."))
-            or isinstance(callback, stock.LambdaCallback)
-            for callback, _ in self._listeners["on_epoch_end"]
-        )
+        return any(_is_users(callback) for callback, _ in self._listeners["on_epoch_end"])
+
+    def users_hooks(self) -> dict[str, list[Any]]:
+        """By the key of their callback's state."""
+        pairs = [pair for hook in _HOOKS for pair in self._listeners[hook]]
+        return {key: [hook for c, hook in pairs if c is own] for key, own in self._keyed().items() if _is_users(own)}
+
+    @property
+    def holds_back_weights(self) -> bool:
+        """Whether `end` has weights to set, which no state would hold."""
+        return bool(self._deferred_weights)
 
     def _find(self, hook: str) -> list[tuple[Any, Callable[..., Any]]]:
         alias = hook.replace("on_train_batch", "on_batch")

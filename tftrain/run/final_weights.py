@@ -9,6 +9,7 @@ from tftrain import compat
 from tftrain.compat.types import Optimizer, Variable
 from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
+from tftrain.errors import warn
 
 Weights = list[np.ndarray]
 
@@ -20,6 +21,7 @@ class FinalWeights:
 
     def reset(self, trained_and_final: tuple[Weights, Weights] | None = None) -> None:
         self.trained_and_final = trained_and_final
+        self._rate = trained_and_final and self._learner.rate.read()
 
     def optimizer_replaces(self) -> bool:
         return bool(self._to_finalize(averages_only=False))
@@ -46,15 +48,20 @@ class FinalWeights:
         if trained is not None and not same_arrays(trained, final := self._read()):
             self.reset((trained, final))
 
-    def put_back_trained(self) -> None:
+    def put_back_trained(self, trained_before: list[int]) -> None:
         """So that extending a run equals never having stopped. Weights that the user has set stay."""
         if self.trained_and_final and same_arrays(self.trained_and_final[1], self._read()):
+            if (self._rate, trained_before) != (self._learner.rate.read(), self._learner.trainable()):
+                warn(
+                    "Training goes on from the weights as trained, not from the best or averaged ones that the last "
+                    "call ended with. To begin this stage from the best ones, call restore('best') first."
+                )
             for weight, value in zip(self._learner.weights(), self.trained_and_final[0], strict=True):
                 compat.write(weight, value)
         self.reset()
 
     def _read(self) -> Weights:
-        return [compat.read(weight) for weight in self._learner.weights()]
+        return [compat.snapshot(weight) for weight in self._learner.weights()]
 
     def _finalize(self, averages_only: bool) -> None:
         for optimizer, weights in self._to_finalize(averages_only):

@@ -10,7 +10,7 @@ from tftrain.engine.learner import Objective
 from tftrain.reporting import tensorboard
 from tftrain.run import callbacks
 from tftrain.storage.saving import Saving
-from tftrain.support import arguments
+from tftrain.support import arguments, urls
 from tftrain.support.types import RateFunction
 
 
@@ -42,7 +42,7 @@ class Options:
     def __post_init__(self) -> None:
         vars(self).update(
             callbacks=callbacks.checked(self.callbacks),
-            run_dir=None if self.run_dir is None else arguments.path("run_dir", self.run_dir),
+            run_dir=None if self.run_dir is None else urls.location("run_dir", self.run_dir),
             seed=arguments.optional_count("seed", self.seed, 0),
             accumulate=arguments.count("accumulate", self.accumulate),
             log_every=arguments.count("log_every", self.log_every),

@@ -3,8 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tftrain.run.means import Means
+from tftrain.run.origins import Origin
+
+Limits = tuple[int | None, int | None]  # The epochs and the steps that a call asks for, which tell it from others.
+Passes = dict[str, tuple[int, int | None]]  # For each role, with the size of that data.
+_PHASES_REMEMBERED = 32
 
 
 @dataclass
@@ -15,10 +21,15 @@ class Progress:
     stopped: bool = False  # By a callback.
     ended: bool = False  # The phase is over: `on_train_end` has fired.
     files: dict[int, list[str]] = field(default_factory=dict)  # Those named by loss, by epoch.
-    passes: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # With the size of that data.
+    passes: Passes = field(default_factory=dict)
     stream: tuple[int, int, int | None] | None = None  # Where the epoch begins in endless data.
     validated_step: int = 0
     bad_in_a_row: int = 0
+    loaders: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # A snapshot of each role's data.
+    sample: int | None = None  # The checksum of some rows of the training arrays.
+    limits: Limits | None = None  # Of the latest phase.
+    finished: dict[Limits, Passes] = field(default_factory=dict)  # The latest phases that have ended.
+    optimizer_origin: Origin | None = None  # By which a rerun script's optimizer is known for the same one.
 
     # Of the epoch under way.
     begun: bool = False
@@ -30,11 +41,14 @@ class Progress:
     next_rate: list[float | None] | None = None  # One that was changed for a resume, and waits for the epoch's end.
     skipped: int = 0
 
-    def begin_phase(self) -> None:
-        self.ended = False
+    def begin_phase(self, limits: Limits, optimizer_origin: Origin | None) -> None:
+        self.ended, self.limits, self.optimizer_origin = False, limits, optimizer_origin
+        self.finished.pop(limits, None)
 
     def end_phase(self) -> None:
-        self.ended = True
+        assert self.limits is not None
+        phases = [*self.finished.items(), (self.limits, dict(self.passes))]
+        self.ended, self.finished = True, dict(phases[-_PHASES_REMEMBERED:])
 
     def set_stopped(self, stopped: bool) -> None:
         self.stopped = bool(stopped)
@@ -62,6 +76,12 @@ class Progress:
 
     def note_position(self, position: int, checksum: int | None) -> None:
         self.position, self.checksum = position, checksum
+
+    def note_sample(self, checksum: int | None) -> None:
+        self.sample = checksum
+
+    def note_loader(self, role: str, snapshot: tuple[Any, ...] | None) -> None:
+        self.loaders[role] = snapshot
 
     def note_stream(self, place: tuple[int, int, int | None] | None) -> None:
         self.stream = place

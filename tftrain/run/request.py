@@ -1,15 +1,17 @@
 """What one call asks for: its data, its limits, and how it finds its run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tftrain.compat.types import Data
+from tftrain.run.origins import Origin
+from tftrain.run.progress import Limits, Progress
 from tftrain.storage.state_file import Saved
-from tftrain.support import arguments
+from tftrain.support import arguments, urls
 
 
 class Wording(NamedTuple):
@@ -32,6 +34,7 @@ class Start(NamedTuple):
     saved: Saved | None = None  # The state to go on from. Without it, the model and optimizer are taken as they are.
     has_weights: bool = False  # Those of `saved`, which the caller may have changed since.
     new_optimizer: bool = False
+    optimizer_origin: Origin | None = None
     pretrained: Mapping[str, Any] | None = None  # The arguments of `load_weights`, for a run that starts from nothing.
 
 
@@ -62,7 +65,7 @@ class Request:
             save_period=arguments.count("save_period", self.save_period),
             shuffle=arguments.choice("shuffle", self.shuffle, (True, False)),
             max_time=None if self.max_time is None else arguments.number("max_time", self.max_time, positive=True),
-            resume=bool(self.resume) if is_switch else arguments.path("resume", self.resume),
+            resume=bool(self.resume) if is_switch else urls.location("resume", self.resume),
         )
         if self.val is None and self.val_every is not None:
             raise ValueError(f"val_every needs validation data, but {self.wording.val} is None.")
@@ -70,8 +73,36 @@ class Request:
             raise ValueError(f"batch_size as a dict {{first_epoch: size}} needs epoch 0; got {self.batch_size}.")
 
     @property
-    def chosen_state(self) -> Path | None:
-        return self.resume if isinstance(self.resume, Path) else None
+    def chosen_state(self) -> urls.Location | None:
+        return None if isinstance(self.resume, bool) else self.resume
+
+    @property
+    def limits(self) -> Limits:
+        return self.epochs, self.max_steps
+
+    def has_work(self, progress: Progress) -> bool:
+        if progress.epoch >= (self.epochs or math.inf) or (progress.stopped and not progress.begun):
+            return False
+        return progress.step < (self.max_steps or math.inf) or (progress.begun and self._is_unfinished(progress))
+
+    def lacks_only_its_end(self, progress: Progress) -> bool:
+        at_limit = progress.stopped or progress.epoch == self.epochs
+        return at_limit and not progress.begun and self._is_unfinished(progress)
+
+    def is_done(self, progress: Progress) -> bool:
+        return not self.has_work(progress) and not self.lacks_only_its_end(progress)
+
+    def is_behind(self, progress: Progress) -> bool:
+        """Whether the run has finished this call, and has gone on to another."""
+        return self.is_done(progress) and self.limits in progress.finished and self.limits != progress.limits
+
+    def had_begun(self, progress: Progress) -> bool:
+        """Whether the run stopped within this call, rather than before it."""
+        return not progress.ended and (progress.begun or not self.one_epoch)
+
+    def _is_unfinished(self, progress: Progress) -> bool:
+        is_past = progress.step > (self.max_steps or math.inf)
+        return not progress.ended and not is_past and self.limits not in progress.finished
 
     def batch_size_at(self, epoch: int) -> int:
         sizes = self._batch_sizes()

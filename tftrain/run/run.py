@@ -1,6 +1,7 @@
 """A run in memory: what it trains, with which options, and how far it has come."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,13 @@ from tftrain import compat
 from tftrain.data.seeds import Seeds, derive
 from tftrain.engine.learner import Learner
 from tftrain.engine.runner import Runner
+from tftrain.engine.stash import Stash
 from tftrain.errors import warn
 from tftrain.history import History, add_epoch
 from tftrain.run import freezing
 from tftrain.run.callbacks import Callbacks, writes_files
 from tftrain.run.final_weights import FinalWeights
+from tftrain.run.hyperparameters import Hyperparameters
 from tftrain.run.monitor import Monitor
 from tftrain.run.options import Options
 from tftrain.run.progress import Progress
@@ -33,6 +36,7 @@ class Run:
         self.learner, self.model = learner, learner.model
         self.monitor = Monitor(lambda: self.options.saving, lambda name: learner.metrics.mode(name))
         self.callbacks, self.final_weights, self.settings = Callbacks(self.model), FinalWeights(learner), Settings()
+        self.hyperparameters = Hyperparameters(learner)
         self.runners: dict[str, Runner] = {}
         self.adopt(Progress(), History())
         self.configure(options)
@@ -74,13 +78,24 @@ class Run:
         """Begin from nothing, with the model and optimizer as they are."""
         learner, seed = self.learner, self.options.seed
         self.adopt(Progress(learner.replicas.workers.gather(tuple(Seeds.of(seed)))[0], epoch), History())
-        for part in (self.monitor, self.final_weights, self.callbacks, learner.rate):
+        for part in (self.monitor, self.final_weights, self.callbacks, self.hyperparameters, learner.rate):
             part.reset()
         for updater in learner.updaters.values():
             updater.accumulator.clear()
         for number, state in enumerate(learner.random_states()):  # On Keras 2, asking creates them.
             if seed is not None:
                 compat.seed_state(state, derive(seed, "layer", number))
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """For a hook that fires a second time, and has had its effect on the run before the stop."""
+        learner, rate = self.learner, self.learner.rate.get_state()
+        variables = [*learner.weights(), *learner.random_states(), *learner.metric_variables()]
+        variables += [variable for updater in learner.updaters.values() for variable in updater.variables()]
+        variables += self.hyperparameters.variables.values() if self.hyperparameters.are_known else ()
+        with Stash(variables), self.hyperparameters.undone():
+            yield
+        learner.rate.set_state(rate)
 
     def begin_stage(self) -> None:
         """Make the next phase another stage of training, from the weights that the last one ended with."""
@@ -103,6 +118,7 @@ class Run:
 
     def note_trainable(self) -> None:
         before, self.trainable = self.trainable, self.learner.trainable()
+        self.hyperparameters.note_changes(self.progress.step)
         if before != self.trainable and self.history.epoch and self.learner.regularizes:
             changed, penalised = set(before) ^ set(self.trainable), set(map(id, compat.penalised_weights(self.model)))
             if any(id(weight) in penalised for place, weight in enumerate(self.learner.weights()) if place in changed):

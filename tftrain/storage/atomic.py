@@ -7,47 +7,91 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from tftrain.errors import CheckpointError
+from tftrain.errors import CheckpointError, warn
 
 TEMPORARY_PREFIX = ".tftrain-tmp-"
-Content = str | bytes | Path | Callable[[Path], None]  # A path is copied, and a function is given one to write.
+UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+Content = str | bytes | Callable[[BinaryIO], None]  # A function is given the open file.
+
+_failing: set[Path] = set()
 
 
-@contextlib.contextmanager
-def draft(path: Path, suffix: str = "") -> Iterator[Path]:
-    """A temporary path beside `path`. Any failure to write it is a `CheckpointError`."""
-    temporary = path.with_name(f"{TEMPORARY_PREFIX}{uuid.uuid4().hex[:12]}{suffix}")
+def write(path: Path, content: Content, same_as: Path | None = None) -> None:
+    """Any failure is a `CheckpointError`. If the file `same_as` already holds the content, the system copies it."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
+        try:
+            _write(path, content, same_as)
+        except FileNotFoundError:  # The folder has been taken away under the write.
+            _write(path, content, None)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full. Free some space and run again" if full else str(error)
         raise CheckpointError(f"Cannot write {path}: {cause}. Earlier files are unharmed.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
-def write(path: Path, content: Content) -> None:
-    with draft(path) as temporary:
-        if isinstance(content, Path):
-            shutil.copyfile(content, temporary)
-        elif callable(content):
-            content(temporary)
-        else:
-            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-        _sync_folder(path.parent)
+def fill(file: BinaryIO, content: Content) -> None:
+    if callable(content):
+        content(file)
+    else:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def side_file(path: Path) -> Iterator[None]:
+    """For a file that a run can do without. A failure is told once, until the file has been written again."""
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        if path not in _failing:
+            _failing.add(path)
+            warn(f"Cannot write {path}: {error.__cause__ or error}. Training goes on, and it is tried again later.")
+    else:
+        _failing.discard(path)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Of a writer that was killed."""
     for leftover in folder.glob(f"{TEMPORARY_PREFIX}*"):
         leftover.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def is_supported(action: Callable[[], None]) -> bool:
+    """Does it, unless the file system cannot."""
+    try:
+        action()
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _write(path: Path, content: Content, same_as: Path | None) -> None:
+    temporary = path.with_name(f"{TEMPORARY_PREFIX}{uuid.uuid4().hex[:12]}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if same_as:
+            shutil.copyfile(same_as, temporary)
+        with open(temporary, "rb+" if same_as else "wb+") as file:
+            if not same_as:
+                fill(file, content)
+                file.flush()
+            is_supported(lambda: os.fsync(file.fileno()))
+        os.replace(temporary, path)
+        _sync_folder(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

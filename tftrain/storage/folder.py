@@ -1,7 +1,9 @@
-"""A run's folder: its lock, its states, and setting an earlier run aside."""
+"""A run's folder: its one writer, its states, and setting an earlier run aside."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import re
@@ -11,65 +13,109 @@ import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import Any, BinaryIO
 
 from tftrain import history
 from tftrain.errors import CheckpointError, warn
 from tftrain.storage import atomic, state_file
+from tftrain.storage.lock import Lock
+from tftrain.support.urls import FROZEN
 
 BEST, LAST = "best_epoch_weights", "last_epoch_weights"
-CONFIG, LOG, TENSORBOARD = "config.json", "train.log", "tensorboard"
+CONFIG, LOG, TENSORBOARD, INDEX = "config.json", "train.log", "tensorboard", "state/index.json"
+NAMED_BY_LOSS = re.compile(r"ep\d+[\w.-]*\.(h5|state)")
+WEIGHTS_NAMES = tuple(stem + suffix for stem in (BEST, LAST) for suffix in (".h5", ".weights.h5"))
+_SHARED_NAMES = (history.HISTORY_FILE, history.VALIDATIONS_FILE, *WEIGHTS_NAMES)
+OWN_NAMES = (*_SHARED_NAMES, CONFIG, LOG)
 _STATE_NAME = re.compile(r"step(\d+)-epoch(\d+)\.state")
-_SHARED_NAMES = (
-    history.HISTORY_FILE,
-    history.VALIDATIONS_FILE,
-    *(stem + suffix for stem in (BEST, LAST) for suffix in (".h5", ".weights.h5")),
-)
 
-_holders: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDictionary()
+_holders: weakref.WeakValueDictionary[str, RunFolder] = weakref.WeakValueDictionary()
+
+
+def taken_over(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"Another run has written to {name} since this one did. To go on from what is there, make a new Trainer, "
+        "or call resume()."
+    )
 
 
 class RunFolder:
-    def __init__(self, path: Path, before_release: Callable[[], None] = lambda: None) -> None:
-        self.path, self.states = path, path / "state"
-        self._index = self.states / "index.json"
-        self._lock: Any = None
+    is_shared = True  # Whether all workers see this very path.
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.states, self.name = path, path / "state", str(path)
+        self.before_release: Callable[[], None] = lambda: None
+        self._index, self._lock = path / INDEX, Lock(path)
         self._token = uuid.uuid4().hex  # In the index, it tells who wrote last.
-        self._before_release = before_release
+        self._has_written = False
+        self._held: dict[Path, BinaryIO] = {}  # An open file stays readable when its folder is deleted or moved.
+
+    def open(self) -> None:
+        """Become the one writer of whatever run is there."""
+        self._has_written = False
+        self.acquire()
 
     def acquire(self) -> None:
-        """Become the folder's one writer. Another run of this process gives way; another process does not."""
-        if self._lock is not None and self.states.is_dir():
+        """Another run of this process gives way; another process does not."""
+        if self._lock.is_held and not self._lock.is_gone():
             return
-        if (holder := _holders.get(self.path.resolve())) is not None:
+        if (holder := _holders.get(key := os.path.realpath(self.path))) is not None and holder is not self:
             holder.release()
-        try:
-            self.states.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.states / "lock", timeout=0, thread_local=False)
-            lock.acquire()
-        except filelock.Timeout:
-            raise CheckpointError(
-                f"Another process is training in {self.path}. Stop it, or use another folder."
-            ) from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot write to the folder {self.path}: {error}.") from error
-        self._lock, _holders[self.path.resolve()] = lock, self
+        self._lock.release()
+        self._lock.acquire()
+        _holders[key] = self
         for folder in (self.path, self.states):
             atomic.remove_leftovers(folder)
+        for name in (*WEIGHTS_NAMES, CONFIG):
+            self._hold(self.path / name)
 
     def release(self) -> None:
         try:
-            self._before_release()
+            self.before_release()
+            self.flush(finally_=True)
         finally:
-            if self._lock is not None:
-                self._lock.release()
-                self._lock = None
+            self._lock.release()
+            while self._held:
+                self._held.popitem()[1].close()
 
-    def was_taken_over(self) -> bool:
-        """Whether another run has written here since we did."""
-        return self._read_index().get("token", self._token) != self._token
+    def put(self, path: Path, content: atomic.Content, same_as: Path | None = None) -> None:
+        if path in self._held:
+            self._held.pop(path).close()  # A Windows share does not replace an open file.
+        try:
+            atomic.write(path, content, same_as)
+            self._has_written |= path == self._index
+        finally:
+            if path.name in (*WEIGHTS_NAMES, CONFIG):
+                self._hold(path)
+
+    def delete(self, path: Path) -> None:
+        with contextlib.suppress(OSError):  # Windows refuses while a reader has the file open.
+            path.unlink()
+
+    def commit(self) -> None:
+        """The files now fit together."""
+
+    def report(self) -> None:
+        """Tell what has gone wrong in the background."""
+
+    def flush(self, finally_: bool) -> None:
+        """Wait until what is written here is safe. Unless `finally_`, it may give up, and try again later."""
+
+    def mend(self) -> bool:
+        """Make sure that we are still the writer. Returns whether files had gone, of which some are back now."""
+        token = self._read_index().get("token") if self._has_written else self._token
+        if token not in (None, self._token):
+            raise taken_over(self.name)
+        lost = {path: self._held.pop(path) for path in list(self._held) if not path.exists()}
+        damaged = token is None or self._lock.is_gone() or bool(lost)
+        self.acquire()
+        for path, file in lost.items():
+            with file, atomic.side_file(path):
+                self.put(path, functools.partial(_copy, file))
+        return damaged
+
+    def describe(self, path: Path) -> str:
+        return str(path).replace(str(self.path), self.name, 1)
 
     def state_names(self) -> list[str]:
         """Oldest first. The index adds those that should be here but are not."""
@@ -90,7 +136,7 @@ class RunFolder:
             try:
                 state = state_file.read(self.states / name)
             except state_file.Damaged as damage:
-                faults.append(str(damage))
+                faults.append(str(damage).replace(str(self.path), self.name))
                 continue
             if faults:
                 warn(f"{'; '.join(faults)}. Falling back to {name}.")
@@ -99,7 +145,7 @@ class RunFolder:
             faults.append(f"{self.states} has no state, though there is a history")
         if faults:
             raise CheckpointError(
-                f"No usable state in {self.path}: {'; '.join(faults)}. Nothing was changed. To start over, pass "
+                f"No usable state in {self.name}: {'; '.join(faults)}. Nothing was changed. To start over, pass "
                 "resume=False, or leave out tftrain.resume(); the files there are kept."
             )
         return None
@@ -128,16 +174,26 @@ class RunFolder:
         try:
             (archive / "state").mkdir(parents=True)
             # Link everything before removing anything, so that a kill leaves one whole copy.
-            moved = [self.path / name for name in (*_SHARED_NAMES, CONFIG, LOG) if (self.path / name).is_file()]
+            moved = [self.path / name for name in OWN_NAMES if (self.path / name).is_file()]
             moved += [*self.states.glob("*.state"), *self.path.glob(f"{TENSORBOARD}/*/*.tftrain")]
-            for file in (*moved, *self.path.glob("ep[0-9]*.h5"), *self.path.glob("ep[0-9]*.state")):
-                _link_or_copy(file, archive / file.relative_to(self.path))
-            atomic.write(self._index, json.dumps({"states": []}))
+            staying = (
+                file for pattern in ("ep[0-9]*.h5", "ep[0-9]*.state", FROZEN) for file in self.path.glob(pattern)
+            )
+            for file in (*moved, *staying):
+                atomic.link_or_copy(file, archive / file.relative_to(self.path))
+            self.put(self._index, json.dumps({"states": [], "token": self._token}))
             for file in moved:
+                if file in self._held:
+                    self._held.pop(file).close()
                 file.unlink()
         except OSError as error:
             raise CheckpointError(f"Cannot set the earlier run in {self.path} aside: {error}.") from error
         return archive
+
+    def _hold(self, path: Path) -> None:
+        if os.name == "posix" and path not in self._held:  # Windows does not let a folder with a lock go.
+            with contextlib.suppress(OSError):
+                self._held[path] = path.open("rb")
 
     def _read_index(self) -> dict[str, Any]:
         try:
@@ -151,9 +207,6 @@ def _age(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", name)))
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+def _copy(source: BinaryIO, target: BinaryIO) -> None:
+    source.seek(0)
+    shutil.copyfileobj(source, target)

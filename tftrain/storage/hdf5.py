@@ -1,8 +1,10 @@
 """The Keras 2 layout of a weights file, which `model.load_weights` reads on Keras 2 and 3."""
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -12,6 +14,7 @@ from tftrain import compat
 TOP_LEVEL = "top_level_model_weights"
 MODULES = "tftrain_module_weights"  # Keras 2 trains those of a model's own `tf.Module`s, but does not save them.
 _LOOKUPS = "tftrain_lookups"
+_FROZEN = "tftrain_frozen"
 _ORDER = "tftrain_order"
 _MAX_ATTRIBUTE_BYTES = 64_512
 
@@ -25,9 +28,11 @@ class Group(NamedTuple):
     order: list[int] | None  # Where each stands in `compat.stable_weights`; -1 for a metric's variable.
 
 
-def write(path: Path, groups: Sequence[Group], lookups: str | None) -> None:
+def write(raw: BinaryIO, groups: Sequence[Group], lookups: str | None) -> None:
+    """A value that is a tuple refers to a file of frozen arrays."""
+    references = {}
     # Through a Python file, so that a full disk is an OSError rather than a crash when HDF5 closes it.
-    with open(path, "wb+") as raw, h5py.File(raw, "w") as file:
+    with h5py.File(raw, "w") as file:
         _write_names(file, "layer_names", [group.name for group in groups if group.name not in (TOP_LEVEL, MODULES)])
         # Without these two, Keras 2 takes the file for Keras 1's and converts the kernels.
         file.attrs["backend"] = "tensorflow"
@@ -38,7 +43,25 @@ def write(path: Path, groups: Sequence[Group], lookups: str | None) -> None:
             _write_names(stored, "weight_names", group.weight_names)
             stored.attrs[_ORDER] = np.array(group.order, np.int32)
             for name, value in zip(group.weight_names, group.values, strict=True):
-                stored.create_dataset(name, data=_storable(value))
+                if isinstance(value, tuple):  # Keras's loader then fails, rather than load a part in silence.
+                    references[f"{group.name}/{name}"] = value
+                else:
+                    stored.create_dataset(name, data=_storable(value))
+        if references:
+            file.create_dataset(_FROZEN, data=np.frombuffer(json.dumps(references).encode(), np.uint8))
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """Through a Python file, because HDF5 would take a lock, which some network drives refuse."""
+    with path.open("rb") as raw, h5py.File(raw, "r") as file:
+        yield file
+
+
+def is_hdf5(path: Path) -> bool:
+    with contextlib.suppress(OSError), opened(path):
+        return True
+    return False
 
 
 def write_lookups(file: Any, lookups: str | None) -> None:
@@ -55,16 +78,20 @@ def has_layout(file: Any) -> bool:
     return "model_weights" in file or "layer_names" in file.attrs or "layer_names0" in file.attrs
 
 
-def read(file: Any) -> list[Group]:
+def read(file: Any, resolve: Callable[[str, int], np.ndarray]) -> list[Group]:
     """The groups that have weights. Their values are datasets, whose shapes can be checked before reading."""
     root = file.get("model_weights", file) if "layer_names" not in file.attrs else file
+    references = json.loads(file[_FROZEN][()].tobytes()) if _FROZEN in file else {}
     groups = []
     for name in [*_read_names(root, "layer_names"), *(name for name in (TOP_LEVEL, MODULES) if name in root)]:
         stored = root[name]
         names = _read_names(stored, "weight_names")
         order = stored.attrs[_ORDER].tolist() if _ORDER in stored.attrs else None
         if names:
-            groups.append(Group(name, names, [stored[weight] for weight in names], order))
+            found = [(references.get(f"{name}/{weight}"), weight) for weight in names]
+            groups.append(
+                Group(name, names, [resolve(*other) if other else stored[own] for other, own in found], order)
+            )
     return groups
 
 

@@ -1,5 +1,6 @@
 """A state of an earlier format, as one of the present format."""
 
+import json
 from typing import Any
 
 
@@ -9,9 +10,15 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     sums = {(name, 0): total for name, total in means["sums"].items()}
     means = {**means, "sums": sums, "counts": None if means["samples"] else {}}
     next_rate = None if progress["next_rate"] is None else [progress["next_rate"]]
+    changed = {"means": means, "next_rate": next_rate, "files": json.dumps(progress["files"])}
+    added: dict[str, Any] = {"finished": {}, "loaders": {}}
+    added |= dict.fromkeys(("stream", "sample", "limits", "optimizer_origin"))
     return {
         **state,
-        "progress": {**progress, "means": means, "next_rate": next_rate, "stream": None},
+        "progress": {**progress, **changed, **added},
+        "settings": {**state["settings"], "saving": {**state["settings"]["saving"], "frozen_once": False}},
+        "hyperparameters": None,
+        "unwritten": {},
         "optimizers": {name: {**saved, "rate": _rate(saved)} for name, saved in state["optimizers"].items()},
         "plans": {role: {**plan, "careful": False} for role, plan in state["plans"].items()},
         "lookups": None,

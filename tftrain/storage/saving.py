@@ -26,6 +26,8 @@ class Saving:
         every_seconds: Save the state when so many seconds have passed.
         keep_states: The number of states to keep in `state/`.
         state_with_weights: Keep a state beside each kept weights file, for `resume=`.
+        frozen_once: Write the weights that do not change once, not in each state and weights file. Only tftrain
+            can then load those files.
 
     Example:
         saving = tftrain.Saving(monitor="val_accuracy", keep_best=3, every_steps=500)
@@ -42,12 +44,15 @@ class Saving:
     every_seconds: float | None = 600.0
     keep_states: int = 2
     state_with_weights: bool = False
+    frozen_once: bool = False
 
     def __post_init__(self) -> None:
         if self.monitor is not None and not isinstance(self.monitor, str):
             raise TypeError(f"monitor must be the name of a logged value; got {arguments.describe(self.monitor)}.")
         arguments.choice("mode", self.mode, ("auto", "min", "max"))
         arguments.choice("suffix", self.suffix, (".h5", ".weights.h5"))
+        if arguments.choice("frozen_once", self.frozen_once, (True, False)) and self.suffix != ".h5":
+            raise ValueError("frozen_once=True needs suffix='.h5', because Keras's own writer takes every weight.")
         for name, least in (("keep_last", 0), ("keep_every", 1), ("every_steps", 1)):
             vars(self)[name] = arguments.optional_count(name, getattr(self, name), least)
         vars(self)["keep_states"] = arguments.count("keep_states", self.keep_states)
@@ -70,11 +75,15 @@ def file_stem(epoch: int, logs: Mapping[str, float]) -> str:
     return f"ep{epoch + 1:03d}{losses}"
 
 
+def keeps_all(saving: Saving) -> bool:
+    return saving.keep_last is None and saving.keep_best is None and saving.keep_every is None
+
+
 def epochs_to_keep(
     saving: Saving, epochs: Sequence[int], monitor: str | None, badness: Callable[[str, int], float]
 ) -> set[int]:
     """The union of the retention rules. `badness(name, epoch)` is lowest for the best epoch."""
-    if saving.keep_last is None and saving.keep_best is None and saving.keep_every is None:
+    if keeps_all(saving):
         return set(epochs)
     kept = set(sorted(epochs, reverse=True)[: saving.keep_last or 0])
     if saving.keep_every is not None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +18,9 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat.types import Model, Variable
 from tftrain.errors import CheckpointError, warn
-from tftrain.storage import atomic, hdf5, lookups
-from tftrain.support import arguments
+from tftrain.storage import atomic, hdf5, lookups, state_file
+from tftrain.storage.state_file import Finder
+from tftrain.support import arguments, urls
 from tftrain.support.notes import notes
 from tftrain.support.types import StrPath
 
@@ -49,25 +52,36 @@ def save_weights(model: Model, path: StrPath) -> None:
     atomic.write(path, encode(model, path))
 
 
-def encode(model: Model, path: Path, read: Callable[[Variable], np.ndarray] = compat.read) -> atomic.Content:
+def encode(
+    model: Model, path: Path, read: Callable[[Variable], np.ndarray] = compat.read, find: Finder = lambda _: None
+) -> atomic.Content:
     """A copy of the weights as they are now, which another thread may write to `path`."""
     learned = list(map(compat.get_lookup, compat.lookup_layers(model)))
     text = json.dumps(learned) if learned else None
     if path.name.endswith(KERAS_SUFFIX):
-        with atomic.draft(path, KERAS_SUFFIX) as temporary, without_optimizer(model):
-            model.save_weights(str(temporary))
-            if text is not None:
-                with h5py.File(temporary, "a") as file:
-                    hdf5.write_lookups(file, text)
-            return temporary.read_bytes()
+        return _encode_by_keras(model, path, text)
     groups = []
     for name, in_keras_order, stable in _layers(model):
         places = {id(weight): place for place, weight in enumerate(stable)}
         names = [f"{compat.variable_name(w).rpartition('/')[2]}:{i}" for i, w in enumerate(in_keras_order)]
         order = [places.get(id(weight), -1) for weight in in_keras_order]
-        groups.append(hdf5.Group(name, names, [read(weight) for weight in in_keras_order], order))
-    _warn_of_frozen_order(model)
-    return lambda temporary: hdf5.write(temporary, groups, text)
+        groups.append(hdf5.Group(name, names, [find(value) or value for value in map(read, in_keras_order)], order))
+    if not any(isinstance(value, tuple) for group in groups for value in group.values):  # Or Keras cannot read it.
+        _warn_of_frozen_order(model)
+    return lambda file: hdf5.write(file, groups, text)
+
+
+def _encode_by_keras(model: Model, path: Path, lookups_text: str | None) -> bytes:
+    """Away from `path`, whose file system may refuse HDF5's lock."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tftrain-") as folder, without_optimizer(model):
+            model.save_weights(temporary := f"{folder}/model{KERAS_SUFFIX}")
+            if lookups_text is not None:
+                with h5py.File(temporary, "a") as file:
+                    hdf5.write_lookups(file, lookups_text)
+            return Path(temporary).read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error}. Earlier files are unharmed.") from error
 
 
 def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismatch: bool = False) -> Loaded:
@@ -77,7 +91,7 @@ def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismat
 
     Args:
         model: A built Keras model.
-        path: A `.h5`, `.weights.h5`, `.keras` or `.npz` file.
+        path: A `.h5`, `.weights.h5`, `.keras` or `.npz` file, or its URL.
         by_name: Match the layers by their names, rather than by their order.
         skip_mismatch: Leave the weights that do not fit as they are.
 
@@ -85,7 +99,11 @@ def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismat
         tftrain.save_weights(model, "weights.h5")
         loaded, skipped = tftrain.load_weights(model, "weights.h5", by_name=True, skip_mismatch=True)
     """
-    path = arguments.path("path", path)
+    with urls.local(urls.location("path", path)) as file:
+        return _load(model, file, by_name, skip_mismatch)
+
+
+def _load(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> Loaded:
     weights = _require_weights(model)
     try:
         pairs = _read(model, path, by_name, skip_mismatch)
@@ -103,8 +121,15 @@ def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismat
     for weight, value in pairs:
         compat.write(weight, value)
     compat.finalize_state(model)
+    notes(model).last_weight = None
     names = [(compat.variable_name(weight), id(weight) in done) for weight in weights]
     return Loaded([name for name, ok in names if ok], [name for name, ok in names if not ok])
+
+
+def last_weight(model: Model) -> int | None:
+    """A checksum by which to tell cheaply that a script has loaded other weights."""
+    trainable = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight) and weight.trainable]
+    return zlib.crc32(state_file.raw_bytes(compat.snapshot(trainable[-1])).data) if trainable else None
 
 
 def warn_of_untracked(model: Model) -> None:
@@ -152,11 +177,11 @@ def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[
         raise ValueError("there is no such file")
     if path.suffix.lower() == ".npz":
         return _read_npz(model, path, by_name, skip_mismatch)
-    if h5py.is_hdf5(path):
-        with h5py.File(path, "r") as file:
+    if hdf5.is_hdf5(path):
+        with hdf5.opened(path) as file:
             hdf5.refuse_links(file)
             if hdf5.has_layout(file):
-                return _read_groups(model, hdf5.read(file), by_name, skip_mismatch)
+                return _read_groups(model, hdf5.read(file, state_file.resolver(path)), by_name, skip_mismatch)
     elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as inner, h5py.File(inner) as file:
             hdf5.refuse_links(file)
@@ -168,9 +193,9 @@ def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[
 
 
 def _read_lookups(path: Path) -> Any:
-    if not h5py.is_hdf5(path):
+    if not hdf5.is_hdf5(path):
         return None
-    with h5py.File(path, "r") as file:
+    with hdf5.opened(path) as file:
         return json.loads(hdf5.read_lookups(file) or "null")
 
 

@@ -1,6 +1,6 @@
 """What tftrain remembers of a user's model, layer or data. It lives on that object, and goes with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -10,11 +10,16 @@ class Notes:
     classic_run: Any = None
     was_called: bool = False
     warned_of_order: bool = False
+    last_weight: int | None = None  # Its checksum as the latest call left it, until weights are loaded.
+    # Of a model, an optimizer or a variable: for each run's folder, the step and epoch at which a call left it.
+    left_at: dict[str, tuple[int, int]] = field(default_factory=dict)
     # Of a layer: whether it trains once `freeze=` lets it, and which of its weights do.
     when_unfrozen: tuple[bool, list[Any]] | None = None
     # Of data that changes from pass to pass, and may outlive one run to serve the next.
     passes: int = 0
     pass_begun: bool = False
+    # Of an endless `tf.data` pipeline: its open iterator, for the run's next trainer. A new one has another order.
+    stream: Any = None
     on_demand: Any = None  # Of a `tf.data` pipeline: the one that is read in its place.
 
 

@@ -1,0 +1,71 @@
+"""Tells which kind of source suits some data."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tftrain import compat
+from tftrain.data.indexed import ArraySource, IndexedSource
+from tftrain.data.seeds import borrowed_globals, derive
+from tftrain.data.sources import DatasetSource, IteratorSource, Reading, Source
+from tftrain.errors import DataError
+from tftrain.support.arguments import describe
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and not isinstance(value, tf.data.Dataset)
+
+
+def is_function(data: Any) -> bool:
+    return callable(data) and not isinstance(data, (type, Iterable, compat.keras.layers.Layer))
+
+
+def open_source(data: Any, reading: Reading) -> Source:
+    """The source for one pass over `data`."""
+    if is_function(data):
+        data = _call(data, reading)
+    if isinstance(data, list) and reading.format.needs_targets and 2 <= len(data) <= 3:
+        data = tuple(data) if _is_array(data[-1]) else data  # [x, y] for (x, y).
+    if isinstance(data, (tuple, Mapping)) or _is_array(data):
+        return ArraySource(data, reading)
+    if isinstance(data, tf.data.Dataset):
+        return DatasetSource(data, reading)
+    if isinstance(data, Iterator):
+        return IteratorSource(data, reading)
+    if not isinstance(data, (str, bytes, type)):
+        indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+        if isinstance(data, (list, compat.keras.utils.Sequence)) or (indexable and not hasattr(data, "__iter__")):
+            return IndexedSource(data, reading)
+        if isinstance(data, Iterable):
+            return Source(data, reading)
+    raise DataError(
+        f"{reading.role} must be a tuple of arrays (x, y), a tf.data.Dataset, a PyDataset, an iterable of "
+        f"batches, or a function `epoch -> one of those`; got {describe(data)}."
+    )
+
+
+def makes_new_data(data: Any, source: Source) -> bool:
+    """Whether `data` is a function that builds its data anew for each pass."""
+    return is_function(data) and _call(data, source.reading) is not source.data
+
+
+def is_same(data: Any, other: Any) -> bool:
+    """Whether two arguments hold the same data, as two `(x, y)` tuples may."""
+    if isinstance(data, (tuple, Mapping)):
+        ours, theirs = tf.nest.flatten(data), tf.nest.flatten(other)
+        return len(ours) == len(theirs) and all(a is b for a, b in zip(ours, theirs, strict=True))
+    return data is other or (inspect.ismethod(data) and data == other)
+
+
+def _call(function: Callable[..., Any], reading: Reading) -> Any:
+    try:
+        inspect.signature(function).bind(0)
+        takes = [reading.epoch]
+    except TypeError:
+        takes = []
+    keys = reading.role, reading.epoch, "function"
+    with borrowed_globals(), compat.tf_seed(derive(reading.seeds.numpy, *keys)):
+        reading.seeds.set_globals(*keys)
+        return function(*takes)

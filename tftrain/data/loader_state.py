@@ -1,0 +1,139 @@
+"""Snapshots of a loader's own state, from which a resumed run goes on without a replay."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tftrain import compat
+from tftrain.data import pipelines, seeds
+from tftrain.errors import warn
+from tftrain.support import trees
+
+_PROTOCOLS = ("get_state", "set_state"), ("state_dict", "load_state_dict")
+# A `tf.data` checkpoint is taken at most so often, and for at most this share of the time.
+SECONDS_A_CHECKPOINT, SHARE_OF_TIME = 0.1, 0.02
+
+
+class Snapshot(NamedTuple):
+    kind: str  # The class of the data.
+    batches: int | None  # What its iterator has given. It is None between two passes.
+    tree: Any
+    arrays: list[np.ndarray]
+
+
+def _methods(owner: object) -> tuple[Any, Any] | None:
+    for get, put in _PROTOCOLS:
+        if callable(getattr(owner, get, None)) and callable(getattr(owner, put, None)):
+            return getattr(owner, get), getattr(owner, put)
+    return None
+
+
+def has_state(owner: object) -> bool:
+    return _methods(owner) is not None
+
+
+class Snapshots:
+    """Reading runs ahead of training, so each one waits here until the steps have passed it."""
+
+    def __init__(self, data: object) -> None:
+        self.kind = type(data).__name__
+        self._waiting: collections.deque[Snapshot] = collections.deque()
+        self._arrays: list[np.ndarray] = []
+        self._is_possible = True
+
+    def take(self, owner: object, batches: int | None) -> None:
+        """Of `owner`, with the global generators if a pass is under way."""
+        if not self._is_possible or (state := self._read(owner)) is None:
+            return
+        arrays: list[np.ndarray] = []
+        try:
+            tree = trees.pack(_plain([state, None if batches is None else seeds.get_globals()]), arrays)
+        except TypeError as error:
+            self._is_possible = False
+            warn(f"The state of {self.kind} cannot be saved, so a resume has to replay it: {error}.")
+            return
+        # What has not changed, such as an epoch's order, is held once.
+        earlier = dict(enumerate(self._arrays))
+        self._arrays = [earlier[n] if _is_same(earlier.get(n), new) else new.copy() for n, new in enumerate(arrays)]
+        self._waiting.append(Snapshot(self.kind, batches, tree, self._arrays))
+
+    def latest(self, batches: float) -> Snapshot | None:
+        """The last one that is not past so many batches. Earlier ones are dropped."""
+        waiting = self._waiting
+        while len(waiting) > 1 and (waiting[1].batches or 0) <= batches:
+            waiting.popleft()
+        return waiting[0] if waiting and (waiting[0].batches or 0) <= batches else None
+
+    def put_back(self, owner: object, snapshot: Snapshot) -> None:
+        state, generators = _original(trees.unpack(snapshot.tree, lambda number: snapshot.arrays[number].copy()))
+        self._write(owner, state)
+        if generators is not None:
+            seeds.put_globals(generators)
+
+    def _read(self, owner: object) -> Any:
+        return methods[0]() if (methods := _methods(owner)) else None
+
+    def _write(self, owner: Any, state: Any) -> None:
+        if (methods := _methods(owner)) is None:
+            raise TypeError("it has no state any more")
+        methods[1](state)
+
+
+class IteratorCheckpoints(Snapshots):
+    """Of a `tf.data` iterator. They cost too much for every batch, so a resume replays from the latest one."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        super().__init__(dataset)
+        self._dataset, self._due = dataset, time.monotonic() + SECONDS_A_CHECKPOINT
+
+    @functools.cached_property
+    def _shuffles(self) -> int | None:
+        """None if the pipeline is to get no checkpoint."""
+        return pipelines.shuffles(self._dataset) if pipelines.suits_checkpoints(self._dataset) else None
+
+    def _read(self, owner: object) -> bytes | None:
+        if time.monotonic() < self._due or self._shuffles is None:
+            return None
+        began, state = time.monotonic(), None
+        try:
+            state = compat.iterator_state(owner, self._shuffles)
+            self._is_possible = len(state or b"") <= pipelines.MAX_CHECKPOINT_BYTES
+        except tf.errors.OpError:
+            self._is_possible = False
+        self._due = began + max(SECONDS_A_CHECKPOINT, (time.monotonic() - began) / SHARE_OF_TIME)
+        return state if self._is_possible else None
+
+    def _write(self, owner: Any, state: Any) -> None:
+        compat.set_iterator_state(owner, state)
+
+
+def _is_same(first: np.ndarray | None, second: np.ndarray) -> bool:
+    return first is not None and first.dtype == second.dtype and np.array_equal(first, second)
+
+
+def _plain(state: Any) -> Any:
+    """PyTorch's loaders hold tensors, and want tensors back."""
+    if type(state).__module__ == "torch" and hasattr(state, "numpy"):
+        return {"torch.Tensor": state.numpy()}
+    return _map(_plain, state)
+
+
+def _original(state: Any) -> Any:
+    if isinstance(state, dict) and list(state) == ["torch.Tensor"]:
+        import torch
+
+        return torch.from_numpy(state["torch.Tensor"])
+    return _map(_original, state)
+
+
+def _map(function: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: function(value) for key, value in node.items()}
+    if type(node) in (list, tuple) and not set(map(type, node)) <= {int, float}:
+        return type(node)(map(function, node))
+    return node

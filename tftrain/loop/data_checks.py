@@ -1,0 +1,53 @@
+"""What a call's data is refused for, and what the user is told about it."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from tftrain.data.sources import Source
+from tftrain.errors import DataError, warn
+from tftrain.run.request import Request
+
+REPLAY_DIFFERS = (
+    "its replay gave other batches than the first time. Draw its randomness from NumPy's or Python's global "
+    "generator, or pass a function `epoch -> data` that seeds by the epoch"
+)
+
+
+def checked(source: Source, request: Request, role: str, needs_length: bool) -> Source:
+    limited, reading = role == "train" and (request.max_steps or request.max_time), source.reading
+    if source.length() is None and source.endless and not limited:
+        raise DataError(f"{reading.role} never ends, so pass {reading.steps_name}, the batches of one pass.")
+    if role == "train" and needs_length and source.length() is None:
+        raise ValueError(f"A per_step schedule needs the length of an epoch. Pass {reading.steps_name}.")
+    are_arrays = isinstance(source.data, (tuple, Mapping)) or tf.is_tensor(source.data)
+    if are_arrays and not reading.format.transforms and not request.ignore_extras:
+        reading.format.parts(source.data)
+    return source
+
+
+class Warnings:
+    """One for each topic."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def of_unseen(self, source: Source, unseen: int) -> None:
+        reading = source.reading
+        if unseen > 0 and "unseen" not in self._said and not source.reshuffles():
+            self.once(
+                "unseen",
+                f"{reading.role} restarts each epoch, and {reading.steps_name}={reading.steps} takes only its first "
+                f"batches. Unless it reshuffles, the other {unseen} are never seen. To go on where an epoch stopped, "
+                "make it endless, as with .repeat().",
+            )
+
+    def of_inexact(self, source: Source, why: str) -> None:
+        about = f"About {source.reading.role}: {why}."
+        message = f"The run goes on, but not on exactly the batches of an uninterrupted one. {about}"
+        self.once(f"inexact {source.reading.role}", message)
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warn(message)
