@@ -1,173 +1,214 @@
-"""Kills training runs at random moments, reruns them, and compares the end with an uninterrupted run's.
+"""Stops generated scripts at random moments, reruns them, and compares the end with that of the unstopped script.
 
-python -m benchmarks.kills [--kills 120] [--keras-runs 12]
+python -m benchmarks.kills [--stops 1000] [--keras-runs 12] [--store] [--scripts 3 17 ...]
 """
 
 import argparse
+import collections
+import contextlib
+import errno
+import gc
 import itertools
 import multiprocessing
+import os
 import random
+import shutil
+import signal
 import sys
 import tempfile
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
-import numpy as np
 import tensorflow as tf
 
 import tftrain
-from tftrain.storage import atomic, state_file
+from benchmarks import s3, scripts
+from tftrain.storage import atomic, hdf5, state_file
 
-keras = tf.keras
-EPOCHS = 25
-LOSS = "sparse_categorical_crossentropy"
-CASES = list(itertools.product(("Trainer", "classic"), ("arrays", "tf.data", "PyDataset")))
-
-
-class Augmented(keras.utils.Sequence):
-    def __init__(self, x, y):
-        super().__init__()
-        self.x, self.y, self.order = x, y, np.arange(len(x))
-
-    def __len__(self):
-        return len(self.x) // 32
-
-    def __getitem__(self, index):
-        rows = self.order[index * 32 : (index + 1) * 32]
-        return self.x[rows] + np.random.normal(0, 0.1, (32, 20)), self.y[rows]
-
-    def on_epoch_end(self):
-        np.random.shuffle(self.order)
+SIGNALS = "SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"
+WAYS = (*SIGNALS, "SIGKILL", "SIGKILL", "exception", "full disk", "I/O error")
+HELD_OPEN = None, None, None, "history.csv", "best_epoch_weights.h5"  # As another program may do on Windows.
+STOPPED = 3  # The exit status of a script that has raised the error which it was meant to.
 
 
-def train(form, kind, folder):
-    keras.utils.set_random_seed(0)
-    x = np.random.randn(840, 20).astype("float32")
-    y = (x[:, :4] + np.random.randn(840, 4)).argmax(axis=1)
-    data, val = (x[:640], y[:640]), (x[640:], y[640:])
-    if kind == "tf.data":
-        data = tf.data.Dataset.from_tensor_slices(data).shuffle(640).batch(32).prefetch(2)
-    elif kind == "PyDataset":
-        data = Augmented(*data)
-    layers = [keras.layers.Dense(64, "relu"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
-    model = keras.Sequential([keras.Input((20,)), *layers, keras.layers.Dense(4, "softmax")])
-    optimizer, schedule = keras.optimizers.Adam(0.004), tftrain.schedules.exponential(0.004, 0.97)
-    callbacks = [
-        keras.callbacks.ReduceLROnPlateau(factor=0.7, patience=2),
-        keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
-    ]
-    saving = tftrain.Saving(every_steps=7, keep_last=2, keep_best=1)
-    options = {"metrics": ["accuracy"], "schedule": schedule, "callbacks": callbacks, "saving": saving, "verbose": 0}
-    if form == "Trainer":
-        tftrain.Trainer(model, LOSS, optimizer, run_dir=folder, **options).fit(data, val, epochs=EPOCHS)
-    elif form == "classic":
-        for epoch in range(tftrain.resume(model, folder), EPOCHS):
-            arguments = optimizer, epoch, None, None, data, val, EPOCHS
-            tftrain.fit_one_epoch(model, LOSS, None, *arguments, save_dir=folder, **options)
-            if model.stop_training:
-                break
-    else:
-        callbacks.append(keras.callbacks.BackupAndRestore(str(folder / "state"), save_freq=7))
-        callbacks.append(keras.callbacks.ModelCheckpoint(str(folder / "best.weights.h5"), save_weights_only=True))
-        model.compile(optimizer, LOSS, metrics=["accuracy"])
-        model.fit(*data, validation_data=val, epochs=EPOCHS, callbacks=callbacks, verbose=0)
-    atomic.write(folder / "outcome", b"".join(weight.tobytes() for weight in model.get_weights()))
+class Planned(Exception):
+    pass
 
 
-def run_in_child(form, kind, folder):
-    if form == "Model.fit":
-        sys.stderr = open(folder.parent / "errors.txt", "a")  # noqa: SIM115
-    train(form, kind, folder)
+def break_the_disk(way, held_open, dice):
+    replace, fsync, writes, first_bad = os.replace, os.fsync, itertools.count(), dice.randrange(3, 30)
+
+    def bad_fsync(descriptor):
+        number = next(writes)
+        if (way == "full disk" and number >= first_bad) or (way == "I/O error" and 0 <= number - first_bad < 3):
+            raise OSError(code := errno.ENOSPC if way == "full disk" else errno.EIO, os.strerror(code))
+        fsync(descriptor)
+
+    def bad_replace(source, target):
+        if Path(target).name == held_open:
+            raise PermissionError(errno.EACCES, "The file is in use")
+        replace(source, target)
+
+    os.fsync, os.replace = bad_fsync, bad_replace
 
 
-def saved_states(folder):
+def run_in_child(script, folder, work, way, held_open, seed, epoch_ends):
+    gc.disable()  # A collection would copy every page that it shares with its parent.
+    multiprocessing.set_start_method("fork", force=True)  # As in a script of its own.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tempfile.tempdir, sys.stderr, dice = str(work / "disk"), (work / "errors.txt").open("w", 1), random.Random(seed)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # It only slows each start.
+    warnings.simplefilter("ignore")
+    break_the_disk(way, held_open, dice)
+    calls = itertools.count(dice.randrange(-8, 0))
+
+    def hook(*_):
+        if way == "exception" and next(calls) == 0:
+            raise Planned
+
+    hooks = dict.fromkeys(("on_epoch_begin", "on_test_end", "on_train_end"), hook)
+    watcher = tf.keras.callbacks.Callback()
+    vars(watcher).update(hooks, on_epoch_end=lambda *_: [epoch_ends.send(None), hook()])
     try:
-        return {
-            (path.name, path.stat().st_mtime_ns)
-            for path in folder.glob("state/*.*")
-            if path.suffix in (".state", ".h5")
-        }
-    except FileNotFoundError:
-        return None
+        model = scripts.run(script, folder, work / "side", watcher) if script else scripts.run_keras(folder, watcher)
+    except (Planned, KeyboardInterrupt):
+        sys.exit(STOPPED)
+    except tftrain.CheckpointError:
+        if way not in ("full disk", "I/O error") and not held_open:
+            raise
+        sys.exit(STOPPED)
+    (work / "outcome").write_bytes(b"".join(weight.tobytes() for weight in model.get_weights()))
+
+
+@contextlib.contextmanager
+def on_disk(folder):
+    if isinstance(folder, Path):
+        yield folder
+        return
+    import fsspec
+
+    files = fsspec.filesystem("s3", use_listings_cache=False)
+    with tempfile.TemporaryDirectory() as copy:
+        for path in files.find(folder):
+            (target := Path(copy, path.split("/", 2)[2])).parent.mkdir(parents=True, exist_ok=True)
+            files.get_file(path, str(target))
+        yield Path(copy)
+
+
+def weights_in(path):
+    """Not the file's bytes: under `frozen_once`, a resumed run may refer to another file for the same values."""
+    with hdf5.opened(path) as file:
+        return [value[()].tobytes() for group in hdf5.read(file, state_file.resolver(path)) for value in group.values]
 
 
 def broken_files(folder):
-    readers = {".h5": lambda path: h5py.File(path).close(), ".state": state_file.read, ".csv": tftrain.History.read}
+    readers = {".h5": lambda path: h5py.File(path).close(), ".csv": lambda path: tftrain.History.read(path.parent)}
+    readers |= dict.fromkeys((".state", ".arrays"), state_file.read)
     broken = 0
     for path in folder.rglob("*"):
         try:
-            if not path.name.startswith(atomic.TEMPORARY_PREFIX):
-                readers.get(path.suffix, bool)(path)
+            readers.get(path.suffix, bool)(path)
         except (OSError, tftrain.CheckpointError):
             broken += 1
     return broken
 
 
-def run_to_the_end(context, case, folder, kills, dice, tally):
-    """Returns the final weights and history, or None if the run could not restart."""
-    while True:
-        before = saved_states(folder)
-        child = context.Process(target=run_in_child, args=(*case, folder))
-        child.start()
-        try:
-            if kills and dice.random() < 0.15:  # While it starts, restores or compiles.
-                child.join(dice.uniform(0, 1.5))
-            elif kills:  # While it trains and writes.
-                while child.is_alive() and saved_states(folder) == before:
-                    time.sleep(0.002)
+def attempt(context, script, folder, work, way, dice):
+    """Runs the script once, on a machine whose own disk is empty. Returns its exit status."""
+    shutil.rmtree(work / "disk", ignore_errors=True)
+    (work / "disk").mkdir(parents=True)
+    ours, theirs = context.Pipe(duplex=False)
+    held_open = way and script and isinstance(folder, Path) and dice.choice(HELD_OPEN)
+    child = context.Process(target=run_in_child, args=(script, folder, work, way, held_open, dice.random(), theirs))
+    child.start()
+    theirs.close()
+    try:
+        if way in SIGNALS:
+            if dice.random() < 0.1:  # While it starts, restores or traces.
+                child.join(dice.uniform(0.2, 1.5))
+            elif ours.poll(90):
                 child.join(dice.uniform(0, 0.15))
-            else:
-                child.join(120)
-        finally:
-            killed = child.is_alive()
-            child.kill()
-            child.join()
-        if not killed or not kills:
-            files = [folder / "outcome", *folder.glob("history.csv"), *folder.glob("*_epoch_weights.h5")]
-            named = sorted(path.name for path in folder.glob("ep*.h5"))
-            return None if child.exitcode else (named, [path.read_bytes() for path in sorted(files)])
-        kills -= 1
-        tally["kills"] += 1
-        tally["during a write"] += any(folder.rglob(atomic.TEMPORARY_PREFIX + "*"))
-        tally["broken files"] += broken_files(folder)
+            if child.is_alive():
+                os.kill(child.pid, getattr(signal, way))
+        child.join(90)
+    finally:
+        child.kill()
+        child.join()
+    return child.exitcode
 
 
-def measure(cases, root, kills_a_run, enough):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tensorflow", "tftrain.classic"])
-    names = ("runs", "kills", "during a write", "bit-identical", "could not restart", "broken files")
-    tally, dice, expected = dict.fromkeys(names, 0), random.Random(0), {}
-    for number, case in enumerate(itertools.cycle(cases)):
-        if enough(tally) and len(expected) == len(cases):
-            return tally
-        if case not in expected:
-            expected[case] = run_to_the_end(context, case, root / f"straight{number}", 0, dice, tally)
-            assert expected[case], f"The uninterrupted run of {case} failed."
-        outcome = run_to_the_end(context, case, root / f"killed{number}", kills_a_run, dice, tally)
-        tally["runs"] += 1
-        tally["bit-identical"] += outcome == expected[case]
-        tally["could not restart"] += outcome is None
+def run_to_the_end(context, script, folder, work, stops, dice):
+    """Returns the final weights and files, or None if the script failed, and a tally."""
+    tally = collections.Counter()
+    while True:
+        way = dice.choice(WAYS if script else ["SIGKILL"]) if tally["stops"] < stops else None
+        status, number = attempt(context, script, folder, work, way, dice), getattr(signal, str(way), 0)
+        if status == 0 and way:
+            stops = 0  # Once more without faults: a finished script, too, must stay as it is.
+            if script:
+                continue
+        with on_disk(folder) as files:
+            if status == 0:
+                outcome = {path.name: path.read_bytes() for path in (work / "outcome", *files.glob("*.csv"))}
+                return outcome | {path.name: weights_in(path) for path in files.glob("*.h5") if script}, tally
+            tally["broken files"] += broken_files(files)
+            tally["in a write"] += any(files.rglob(atomic.TEMPORARY_PREFIX + "*"))
+        if not way or status not in (STOPPED, -number, 128 + number):
+            if script:
+                print(f"{script}, {way}: status {status}\n{(work / 'errors.txt').read_text()[-2000:]}", flush=True)
+            return None, tally
+        tally.update(["stops", way])
+
+
+def trial(context, number, script, root, store, stops):
+    dice, work = random.Random(number), root / str(number)
+    expected, _ = run_to_the_end(context, script, work / "whole", work, 0, dice)
+    assert expected, f"The unstopped {script} failed."
+    outcome, tally = run_to_the_end(context, script, f"{store}/{number}" if store else work / "run", work, stops, dice)
+    tally.update({"runs": 1, "same bits": outcome == expected, "could not restart": outcome is None})
+    if script and outcome and outcome != expected:
+        differing = [name for name in expected | outcome if outcome.get(name) != expected.get(name)]
+        print(f"Script {number}, {script}: {differing} differ", flush=True)
+    print(f"Run {number}: {tally['stops']} stops", file=sys.stderr, flush=True)
+    shutil.rmtree(work)
+    return tally
+
+
+def measure(cases, store, stops_a_run, enough):
+    context, total = multiprocessing.get_context("forkserver"), collections.Counter()
+    context.set_forkserver_preload(["benchmarks.scripts", "tftrain.classic", "matplotlib.figure", "s3fs"])
+    began, tallies = time.monotonic(), []
+
+    def work(_):
+        while not enough(sum(tallies, collections.Counter())) and (case := next(cases, None)):
+            tallies.append(trial(context, *case, Path(root), store, stops_a_run))
+
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor() as pool:
+        list(pool.map(work, range(min(os.cpu_count(), 4))))
+    for tally in tallies:
+        total.update(tally)
+    return {**dict(sorted(total.items())), "seconds": round(time.monotonic() - began)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=120)
+    parser.add_argument("--stops", type=int, default=1000)
+    parser.add_argument("--stops-a-run", type=int, default=30)
+    parser.add_argument("--scripts", type=int, nargs="+", help="only these, by their seeds")
+    parser.add_argument("--store", action="store_true", help="on a local S3 server; needs moto and s3fs")
     parser.add_argument("--keras-runs", type=int, default=12, help="runs of Model.fit, each killed twice")
-    parser.add_argument("--short", action="store_true", help="two of the six cases, two kills each")
     options = parser.parse_args()
-    cases, kills_a_run = (CASES[2:4], 2) if options.short else (CASES, 10)
-    with tempfile.TemporaryDirectory() as root:
-        ours = measure(cases, Path(root), kills_a_run, lambda tally: options.short or tally["kills"] >= options.kills)
+    cases = map(lambda number: (number, scripts.Script.drawn(number)), options.scripts or itertools.count())  # noqa: C417
+    with s3.bucket() if options.store else contextlib.nullcontext() as store:
+        ours = measure(cases, store, options.stops_a_run, lambda tally: tally["stops"] >= options.stops)
     print("tftrain:", ours, flush=True)
-    if options.keras_runs and not options.short:
-        with tempfile.TemporaryDirectory() as root:
-            theirs = measure(
-                [("Model.fit", "arrays")], Path(root), 2, lambda tally: tally["runs"] >= options.keras_runs
-            )
-        del theirs["during a write"]
-        print("Model.fit with BackupAndRestore:", theirs)
-    return ours["bit-identical"] != ours["runs"] or ours["broken files"] > 0
+    if options.keras_runs:
+        theirs = measure(zip(range(options.keras_runs), itertools.repeat(None)), None, 2, lambda _: False)
+        print("Model.fit with BackupAndRestore(double_checkpoint=True):", theirs)
+    return ours["same bits"] != ours["runs"] or ours.get("broken files", 0) > 0
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """What the loop costs beside the steps: loaders, epochs, saving, memory and scaling. Memory needs Linux.
 
-python -m benchmarks.overheads [loader epoch changes saving memory arrays scaling]
+python -m benchmarks.overheads [loader epoch changes saving history resuming memory arrays scaling]
 """
 
 import gc
+import itertools
 import re
 import statistics
 import sys
@@ -12,9 +13,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 import tftrain
 from benchmarks import models
+from benchmarks.scripts import Sampler
 from benchmarks.speed import seconds
 from tftrain.handle import Handle
 
@@ -84,6 +87,49 @@ def saving():
     print(f"Saving 25 million weights after each epoch of {plain / 3:.0f} s: {saved / plain - 1:+.1%}")
 
 
+def history():
+    """Both runs have the files of all their epochs. The long one's first epochs are made up, to save the wait."""
+    data = noise(1, 49)
+    for label, saving in (("every file kept", tftrain.Saving()), ("the best 3 kept", tftrain.Saving(keep_best=3))):
+        with tempfile.TemporaryDirectory() as root:
+            fits = []
+            for epochs in (50, 5000):
+                options = {"saving": saving, "callbacks": [tftrain.LossHistory(f"{root}/{epochs}")], "metrics": ["acc"]}
+                fits.append(fit := trainer(models.build("dense"), run_dir=f"{root}/{epochs}", **options))
+                fit.fit_one_epoch(data, data)
+                run, logs = fit._open_run, fit.fit_one_epoch(data, data)  # noqa: SLF001
+                for epoch in range(2, epochs):
+                    logs = {name: value * np.random.uniform(0.999, 1.001) for name, value in logs.items()}
+                    run.progress.note_files({epoch: [name := f"ep{epoch + 1:03d}-loss0.000-val_loss0.000.h5"]})
+                    Path(root, str(epochs), name).touch()
+                    run.finish_epoch(logs)
+                options["callbacks"][0].set_state(made_up(fit.history))
+            early, late = medians(*(lambda fit=fit: fit.fit_one_epoch(data, data) for fit in fits), rounds=31)
+        print(f"An epoch with files, {label}: {early * 1e3:.0f} ms at epoch 50, {late * 1e3:.0f} ms at epoch 5,000")
+
+
+def made_up(history):
+    columns = {"losses": history.history["loss"], "val_loss": history.history["val_loss"], "epochs": history.epoch}
+    return {"folder": None, **columns}
+
+
+def resuming():
+    def dataset():
+        return tf.data.Dataset.from_tensor_slices(rows).shuffle(1000, seed=0).repeat().batch(32).prefetch(2)
+
+    def to_step(folder, make, step):
+        trainer(models.build("dense"), run_dir=folder).fit(make(), steps=10_000, max_steps=step)
+
+    rows = noise(100, 49)
+    for label, make in (("An endless tf.data pipeline", dataset), ("A loader with a state", lambda: Sampler(*rows))):
+        with tempfile.TemporaryDirectory() as root:
+            steps = {f"{root}/{step}": itertools.count(step) for step in (100, 100_000)}
+            actions = [lambda f=folder, s=step, m=make: to_step(f, m, next(s)) for folder, step in steps.items()]
+            medians(*actions, rounds=1)
+            early, late = medians(*actions)
+        print(f"{label}: a resume and one step take {early:.2f} s at step 100, {late:.2f} s at step 100,000")
+
+
 def memory():
     data = noise(20, 784)
     with tempfile.TemporaryDirectory() as folder:
@@ -126,6 +172,8 @@ def scaling():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (loader, epoch, changes, scaling, memory, arrays, saving)}
+    parts = {
+        part.__name__: part for part in (loader, epoch, changes, history, resuming, scaling, memory, arrays, saving)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

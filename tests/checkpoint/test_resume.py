@@ -322,7 +322,6 @@ def test_a_model_that_is_built_by_its_first_batch():
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
-def test_sigkills_at_random_moments():
-    output = python("-m", "benchmarks.kills", "--short")
-    assert "'runs': 2, 'kills': 4" in output
-    assert "'bit-identical': 2, 'could not restart': 0, 'broken files': 0" in output
+def test_generated_scripts_stopped_at_random_moments():
+    output = python("-m", "benchmarks.kills", "--scripts", 2, 5, "--stops-a-run", 4, "--keras-runs", 0)
+    assert "'runs': 2, 'same bits': 2, 'stops': 8" in output
