@@ -15,7 +15,7 @@ import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, At, environment, trainer, weight
+from tests.helpers import SPARSE, TOY, At, Shuffled, Stop, environment, net, samples, trainer, weight
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -141,6 +141,17 @@ def test_a_loaders_own_processes_get_the_users_handlers():
     handlers = []
     trainer().fit(batches, epochs=1)
     assert handlers == [signal.SIG_DFL]
+
+
+@posix_only
+@pytest.mark.once
+def test_a_stop_at_an_epochs_last_batch_leaves_no_worker():
+    data, before = Shuffled(samples()), multiprocessing.active_children()
+    data.workers, data.use_multiprocessing = 2, True
+    with pytest.raises(Stop):
+        (fit := trainer(net(0, False), SPARSE, callbacks=[At(5)])).fit(data, epochs=1)
+    assert multiprocessing.active_children() == before
+    assert fit.fit(data, epochs=2).epoch == [0, 1]
 
 
 HUNG = """
