@@ -39,5 +39,5 @@ def test_a_missing_bucket_or_permission_is_an_error_before_step_1(bucket, monkey
 
 
 def test_stops_on_a_machine_that_loses_its_disk():
-    output = python("-m", "benchmarks.kills", "--store", "--scripts", 1, "--stops-a-run", 3, "--keras-runs", 0)
+    output = python("-m", "benchmarks.kills", "--store", "--scripts", 1, "--stops-a-run", 2, "--keras-runs", 0)
     assert "'runs': 1, 'same bits': 1" in output
