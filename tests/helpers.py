@@ -16,7 +16,9 @@ ROOT = Path(__file__).parent.parent
 layers = keras.layers
 SPARSE = "sparse_categorical_crossentropy"
 TOY = np.ones((4, 1), "float32"), np.zeros((4, 1), "float32")
+QUIET = {"verbose": 0, "jit": False}
 
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 keras_3_only = pytest.mark.skipif(not KERAS_3, reason="needs Keras 3")
 new_optimizers = pytest.mark.skipif(not hasattr(keras.optimizers, "AdamW"), reason="needs TensorFlow 2.11")
 
@@ -46,7 +48,7 @@ def sgd(rate=0.1, **options):
 
 def trainer(model=None, loss="mse", optimizer=None, kind=tftrain.Trainer, **options):
     """Silent, and a plain graph unless a test asks for XLA, which takes a second to compile."""
-    options = {"verbose": 0, "jit": False, **options}
+    options = {**QUIET, **options}
     return kind(toy() if model is None else model, loss, sgd() if optimizer is None else optimizer, **options)
 
 
@@ -78,6 +80,10 @@ def assert_close(first, second, tolerance=1e-5):
 
 class Stop(Exception):
     pass
+
+
+def stop():
+    raise Stop
 
 
 class At(keras.callbacks.Callback):

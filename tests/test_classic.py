@@ -12,11 +12,24 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import SPARSE, TOY, At, Stop, keras, keras_3_only, net, same_bits, samples, sgd, toy, weight
+from tests.helpers import (
+    QUIET,
+    SPARSE,
+    TOY,
+    At,
+    Stop,
+    keras,
+    keras_3_only,
+    net,
+    same_bits,
+    samples,
+    sgd,
+    stop,
+    toy,
+    weight,
+)
 from tftrain import LossHistory, fit_one_epoch, resume
 from tftrain.support import plots
-
-QUIET = {"verbose": 0, "jit": False}
 
 
 class Detector:
@@ -77,10 +90,6 @@ def test_two_phases_are_one_run_and_trace_once_each(same_optimizer):
     assert tftrain.History.read("logs").epoch == [0, 1, 2, 3]
     assert len(list(Path("logs").glob("ep00*-loss*-val_loss*.h5"))) == 4
     assert not same_bits(model.get_layer("first"), net().get_layer("first"))
-
-
-def stop():
-    raise Stop
 
 
 @functools.cache

@@ -23,10 +23,19 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, so that reading a history does not import TensorFlow.
-_MODULES = (
-    *("storage.saving", "storage.weights", "reporting.loss_history", "reporting.viewer", "engine.replicas"),
-    *("trainer", "classic", "diagnostics.preflight", "diagnostics.range_test"),
-)
+_HOMES = {
+    "Trainer": "trainer",
+    "fit_one_epoch": "classic",
+    "resume": "classic",
+    "LossHistory": "reporting.loss_history",
+    "Saving": "storage.saving",
+    "save_weights": "storage.weights",
+    "load_weights": "storage.weights",
+    "BatchViewer": "reporting.viewer",
+    "check": "diagnostics.preflight",
+    "find_lr": "diagnostics.range_test",
+    "enable_memory_growth": "engine.replicas",
+}
 __all__ = [  # noqa: RUF022  (The reference has them in this order.)
     "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",
     "load_weights", "BatchViewer", "check", "find_lr", "enable_memory_growth", "TrainingError", "DataError",
@@ -35,10 +44,9 @@ __all__ = [  # noqa: RUF022  (The reference has them in this order.)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'tftrain' has no attribute {name!r}")
-    modules = (importlib.import_module(f"tftrain.{module}") for module in _MODULES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(importlib.import_module(f"tftrain.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

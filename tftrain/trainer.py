@@ -331,7 +331,8 @@ class Trainer(Steps):
         After an early stop, it also counts each turn of a `while trainer.epoch < n` loop, so that the loop ends.
         """
         self._polling.was_read = True
-        return self._progress("epoch") + self._polling.passed if self._polling.passed else self._progress("epoch")
+        epoch, passed = self._progress("epoch"), self._polling.passed
+        return epoch + passed if passed else epoch
 
     @property
     def step(self) -> int | Tensor:

@@ -12,6 +12,7 @@ from pytest import approx
 
 import tftrain
 from tests.helpers import (
+    QUIET,
     SPARSE,
     TOY,
     At,
@@ -25,6 +26,7 @@ from tests.helpers import (
     same_bits,
     samples,
     sgd,
+    stop,
     toy,
     trainer,
     weight,
@@ -32,11 +34,6 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This call trains nothing")
 On = keras.callbacks.LambdaCallback
-QUIET = {"verbose": 0, "jit": False}
-
-
-def stop():
-    raise Stop
 
 
 def stopped_and_rerun(script, *stops):
@@ -154,7 +151,11 @@ def test_the_best_weights_that_a_script_goes_on_from_outlive_their_file():
     """The next call replaces the file before it has saved a state of its own."""
 
     def script(folder, copy_at=None):
-        copier = On(on_train_batch_begin=lambda *_: fit.step == copy_at and shutil.copytree(folder, "killed"))
+        def copy():
+            fit._open_run.saver.wait()  # Or a temporary file could vanish under the copy.
+            shutil.copytree(folder, "killed")
+
+        copier = On(on_train_batch_begin=lambda *_: fit.step == copy_at and copy())
         fit = trainer(callbacks=[copier], run_dir=folder)
         fit.fit([TOY] * 2, TOY, epochs=1)
         fit.restore("best")

@@ -3,7 +3,6 @@
 import _thread
 import errno
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
@@ -15,9 +14,7 @@ import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import SPARSE, TOY, At, Shuffled, Stop, environment, net, samples, trainer, weight
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+from tests.helpers import SPARSE, TOY, At, Shuffled, Stop, environment, net, posix_only, samples, trainer, weight
 
 
 def test_ctrl_c_in_epoch_3(capsys, monkeypatch):

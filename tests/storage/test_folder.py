@@ -1,16 +1,13 @@
 """The run's folder: failed writes and its lock."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import TOY, environment, keras, layers, trainer, weight
+from tests.helpers import TOY, environment, keras, layers, posix_only, trainer, weight
 from tftrain import CheckpointError, History
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
 @pytest.mark.once

@@ -133,14 +133,14 @@ def _weights_of_the_caller(run: Run, saved: Saved, start: Start, begun: bool) ->
     """One that has restored the main model's itself may have changed them since."""
     if begun or not start.has_weights:
         return []
-    own = [weight for weight in compat.stable_weights(run.model) if not compat.is_table(weight)]
+    own = compat.variable_weights(run.model)
     is_changed = not same_arrays(list(map(compat.snapshot, own)), saved.state["weights"][: len(own)])
     if is_changed and not saved.state["progress"]["ended"] and not saved.state["final_weights"]:
         warn(
             "The weights were changed after resume(), and the run goes on from those. If that step belongs between "
             "two phases, leave it out once the later phase has begun."
         )
-    return list(own)
+    return own
 
 
 def _apply(run: Run, change: Change, given_rate: Rates) -> str:

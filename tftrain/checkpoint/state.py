@@ -58,7 +58,7 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray]) -> State:
         "weight_names": list(map(compat.variable_name, weights)),
         "weights": trained,
         "final_weights": final,
-        "main_weights": len(_main_weights(run.model)),
+        "main_weights": len(compat.variable_weights(run.model)),
         "lookups": list(map(compat.get_lookup, compat.lookup_layers(run.model))),
         "trainable": run.trainable,
         "hyperparameters": run.hyperparameters.get_state(read),
@@ -81,7 +81,7 @@ def progress_of(state: State) -> Progress:
 def restore_weights(model: Model, saved: Saved, learner: Learner | None = None) -> None:
     """As they stood when the state was saved: the main model's, and those that are registered with `learner`."""
     path, state = saved
-    weights, values = _main_weights(model), state["final_weights"] or state["weights"]
+    weights, values = compat.variable_weights(model), state["final_weights"] or state["weights"]
     if learner is None or len(learner.weights()) == len(weights):
         values = values[: state["main_weights"]]
     elif len(values) == state["main_weights"]:
@@ -102,7 +102,9 @@ def restore(run: Run, saved: Saved, kept: Collection[Variable], optimizers: bool
     _check_fit(path, "The model", weights, state["weights"])
     if optimizers:
         _fit_optimizers(run, state, path)
-    lookups.restore(run.model, None if skipped & set(map(id, _main_weights(run.model))) else state["lookups"], path)
+    lookups.restore(
+        run.model, None if skipped & set(map(id, compat.variable_weights(run.model))) else state["lookups"], path
+    )
     for weight, value in zip(weights, state["final_weights"] or state["weights"], strict=True):
         if id(weight) not in skipped:
             compat.write(weight, value)
@@ -150,8 +152,14 @@ def restore_traced(run: Run, untraced: Untraced) -> None:
 
 
 def has_same_optimizers(run: Run, state: State) -> bool:
+    kinds, saved_kinds = _optimizer_kinds(run, state)
+    return kinds == saved_kinds
+
+
+def _optimizer_kinds(run: Run, state: State) -> tuple[dict[str, str], dict[str, str]]:
+    """The run's classes and the saved ones, by name."""
     kinds = {name: type(updater.optimizer).__name__ for name, updater in run.learner.updaters.items()}
-    return kinds == {name: saved["class"] for name, saved in state["optimizers"].items()}
+    return kinds, {name: saved["class"] for name, saved in state["optimizers"].items()}
 
 
 def _fields(owner: Progress | Means | Plan | History) -> State:
@@ -160,10 +168,6 @@ def _fields(owner: Progress | Means | Plan | History) -> State:
 
 def _of(kind: type, values: State) -> State:
     return {key: values[key] for key in _KEYS[kind].split()}
-
-
-def _main_weights(model: Model) -> list[Variable]:
-    return [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
 
 
 def _other_variables(run: Run) -> list[Variable]:
@@ -178,8 +182,7 @@ def _other_variables(run: Run) -> list[Variable]:
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:
     weights, updaters = run.learner.weights(), run.learner.updaters
-    kinds = {name: type(updater.optimizer).__name__ for name, updater in updaters.items()}
-    saved_kinds = {name: saved["class"] for name, saved in state["optimizers"].items()}
+    kinds, saved_kinds = _optimizer_kinds(run, state)
     if kinds != saved_kinds:
         ours, theirs = (", ".join(" ".join(pair).strip() for pair in s.items()) or "none" for s in (kinds, saved_kinds))
         raise _misfit(path, "The optimizer", f"it is {ours}, and the saved one is {theirs}")

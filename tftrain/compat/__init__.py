@@ -16,7 +16,7 @@ from tftrain.compat.models import (
     BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, compilation, compiled_settings,
     finalize_state, forget_traces, is_built, learned_weights, model_loss, module_weights, overrides, own_weights,
     penalised_weights, preprocessor, set_trainable_alone, stable_weights, strategy_of, untracked_variables,
-    weights_to_unfreeze, LOOKUPS,
+    variable_weights, weights_to_unfreeze, LOOKUPS,
 )  # fmt: skip
 from tftrain.compat.optimizers import (
     apply_reduced, build_optimizer, clone_optimizer, copy_settings, gradient_overrides, count_step, inner_optimizer,

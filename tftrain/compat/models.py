@@ -8,7 +8,7 @@ import tensorflow as tf
 from tftrain.compat.graphs import autograph
 from tftrain.compat.optimizers import is_keras_optimizer
 from tftrain.compat.types import Layer, Model, Tensors, Variable
-from tftrain.compat.variables import tf_variable
+from tftrain.compat.variables import is_table, tf_variable
 from tftrain.compat.version import KERAS_3, is_stock, keras
 
 # What Keras notes on its objects as they are named, called or fitted. No step depends on it.
@@ -70,6 +70,11 @@ def stable_weights(layer: Layer) -> list[Any]:
 
     visit(layer)
     return list(found.values())
+
+
+def variable_weights(layer: Layer) -> list[Any]:
+    """`stable_weights` without the vocabularies that Keras 2 lists among them."""
+    return [weight for weight in stable_weights(layer) if not is_table(weight)]
 
 
 def weights_to_unfreeze(layer: Layer) -> list[Any]:

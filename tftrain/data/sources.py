@@ -53,7 +53,7 @@ class Source:
 
     def size(self) -> int | None:
         """The number of batches, where it is known."""
-        return None if self.endless or _length(self.data) < 0 else len(self.data)
+        return None if self.endless or (size := _length(self.data)) < 0 else size
 
     def length(self) -> int | None:
         """The number of batches in a pass, where it is known."""

@@ -183,7 +183,7 @@ def _resuming(trial: Scratch, sample: list[Any]) -> Iterator[targets.Problem]:
 
 def _round_trip(trial: Scratch) -> Iterator[targets.Problem]:
     model, suffix = trial.model, trial.original.options.saving.suffix
-    variables = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
+    variables = compat.variable_weights(model)
     values = list(map(compat.read, variables))
     remedy = "Hold every weight in a layer that the model lists, and leave load_weights as Keras has it."
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as on_exit:

@@ -68,8 +68,15 @@ class Runner:
     def refresh(self) -> None:
         """Drop the traces if anything that they have read has changed: a traced function would not notice."""
         learner = self._learner
-        eager_parts = learner.metrics, list(learner.updaters.values()), learner.rate.every_step
-        version = (learner.trainable(), *eager_parts) if self.jit == "eager" else learner.watcher.version()
+        if self.jit == "eager":
+            version: Any = (
+                learner.trainable(),
+                learner.metrics,
+                list(learner.updaters.values()),
+                learner.rate.every_step,
+            )
+        else:
+            version = learner.watcher.version()
         if (version, learner.accumulates) != self._version:
             self._version, self._ready_for = (version, learner.accumulates), None
             self._outdated = [compiled.loop for compiled in self._loops.values() if self.jit != "eager"]

@@ -57,7 +57,11 @@ def fingerprint(root: Any, of_metrics: bool = False) -> list[Any]:
 
 
 def reachable_variables(root: object) -> list[Variable]:
-    return [mark.value for mark in fingerprint(root) if isinstance(mark, _Same) and compat.is_variable(mark.value)]
+    return _variables_among(fingerprint(root))
+
+
+def _variables_among(marks: list[Any]) -> list[Variable]:
+    return [mark.value for mark in marks if isinstance(mark, _Same) and compat.is_variable(mark.value)]
 
 
 def free_variables(roots: Mapping[str, object], known: Iterable[Any]) -> dict[str, list[Variable]]:
@@ -65,8 +69,7 @@ def free_variables(roots: Mapping[str, object], known: Iterable[Any]) -> dict[st
     walk, found = _VariableWalk(of_metrics=False), {}
     seen = {id(c) for variable in known if compat.is_variable(variable) for c in compat.copies(variable)}
     for name, root in roots.items():
-        reached = [mark.value for mark in walk.run(root) if isinstance(mark, _Same) and compat.is_variable(mark.value)]
-        new = {id(compat.copies(variable)[0]): variable for variable in reached}
+        new = {id(compat.copies(variable)[0]): variable for variable in _variables_among(walk.run(root))}
         found[name] = [variable for identity, variable in new.items() if identity not in seen]
         seen |= new.keys()
     return found

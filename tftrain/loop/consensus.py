@@ -24,9 +24,11 @@ class Consensus:
         """The limit holds only once a step has run, so that a call always gets somewhere."""
         self._deadline, self._first_step = deadline, self._run.progress.step
 
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
+
     def wants_to_stop(self) -> bool:
-        out_of_time = time.monotonic() >= self._deadline and self._run.progress.step > self._first_step
-        return out_of_time or self.has_signal()
+        return self.has_signal() or self.is_out_of_time()
 
     def has_signal(self) -> bool:
         return bool(self.signals.received)
@@ -41,7 +43,7 @@ class Consensus:
 
     def share(self, steps: int = 0, data_ended: bool = False) -> Vote:
         """Also a signal, a callback's request to stop, and the chief's rate."""
-        model, learner, vote = self._run.model, self._run.learner, Vote(steps, data_ended, self.wants_to_stop())
+        model, learner, vote = self._run.model, self._run.learner, Vote(steps, data_ended, self.is_out_of_time())
         if learner.replicas.workers.count == 1:
             return vote
         own = (*vote, self.signals.received, bool(getattr(model, "stop_training", False)), learner.rate.read())

@@ -18,6 +18,7 @@ from tftrain.compat.types import Layer, Variable
 from tftrain.engine import watch
 from tftrain.engine.learner import Learner
 from tftrain.errors import warn
+from tftrain.storage.state_file import raw_bytes
 from tftrain.support.types import State
 
 Key = tuple[str, int, str]  # The kind of owner, its place among those, and the attribute.
@@ -223,4 +224,4 @@ def _set_attributes(owners: Mapping[tuple[str, int], Any], values: Mapping[Key, 
 def _mark(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return zlib.crc32(repr(value.tolist()).encode() if value.dtype == object else np.ravel(value).view(np.uint8).data)
+    return zlib.crc32(repr(value.tolist()).encode() if value.dtype == object else raw_bytes(value).data)

@@ -128,7 +128,7 @@ def _load(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> Loade
 
 def last_weight(model: Model) -> int | None:
     """A checksum by which to tell cheaply that a script has loaded other weights."""
-    trainable = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight) and weight.trainable]
+    trainable = [weight for weight in compat.variable_weights(model) if weight.trainable]
     return zlib.crc32(state_file.raw_bytes(compat.snapshot(trainable[-1])).data) if trainable else None
 
 
@@ -276,7 +276,7 @@ def _read_npz(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> l
 
 def _read_by_keras(model: Model, path: Path, skip_mismatch: bool) -> list[tuple[Any, Any]]:
     """Keras loads in place and does not say what it loaded, so mark every weight, load, look, and undo."""
-    weights = [weight for weight in compat.stable_weights(model) if not compat.is_table(weight)]
+    weights = compat.variable_weights(model)
     before = [compat.read(weight) for weight in weights]
     marks = [np.nan if compat.tf_variable(weight).dtype.is_floating else None for weight in weights]
     try:
