@@ -6,6 +6,7 @@ python -m benchmarks.kills [--stops 1000] [--keras-runs 12] [--store] [--scripts
 import argparse
 import collections
 import contextlib
+import csv
 import errno
 import gc
 import itertools
@@ -22,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
+import numpy as np
 import tensorflow as tf
 
 import tftrain
@@ -104,14 +106,23 @@ def weights_in(path):
         return [value[()].tobytes() for group in hdf5.read(file, state_file.resolver(path)) for value in group.values]
 
 
+def read_table(path):
+    """Each on its own, because the other one may have been held open from the start."""
+    header, *rows = csv.reader(path.read_text().splitlines())
+    np.array(rows, float).reshape(-1, len(header))
+    if path.name == "history.csv":
+        tftrain.History.read(path.parent)
+
+
 def broken_files(folder):
-    readers = {".h5": lambda path: h5py.File(path).close(), ".csv": lambda path: tftrain.History.read(path.parent)}
+    readers = {".h5": lambda path: h5py.File(path).close(), ".csv": read_table}
     readers |= dict.fromkeys((".state", ".arrays"), state_file.read)
     broken = 0
     for path in folder.rglob("*"):
         try:
             readers.get(path.suffix, bool)(path)
-        except (OSError, tftrain.CheckpointError):
+        except (OSError, ValueError, tftrain.CheckpointError) as error:
+            print(f"{path} does not open: {error}", flush=True)
             broken += 1
     return broken
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tftrain import compat
-from tftrain.checkpoint import state
+from tftrain.checkpoint import opening, state
 from tftrain.compat import keras
 from tftrain.compat.types import Callback, Data, Losses, Model, Optimizer
+from tftrain.engine.replicas import Replicas
 from tftrain.handle import Handle
 from tftrain.reporting.display import choose_display
 from tftrain.run import callbacks, hyperparameters
@@ -79,7 +80,7 @@ def resume(net: Model, save_dir: StrPath = "logs") -> int:
     folder = urls.location("save_dir", save_dir)
     run = _run_of(net, folder, fresh=True)
     with run.origins.resuming():
-        run.saved = folder_at(folder).newest_state()
+        run.saved = (files := folder_at(folder)).newest_state()
         if run.saved is not None and compat.is_built(net):
             state.restore_weights(net, run.saved)
             hyperparameters.restore_layers(net, run.saved.state["hyperparameters"])
@@ -90,6 +91,8 @@ def resume(net: Model, save_dir: StrPath = "logs") -> int:
     if not progress["ended"] and progress["limits"] and progress["epoch"] == progress["limits"][0]:
         run.unended = int(progress["epoch"])
         return run.unended - 1  # The call for that epoch trains nothing, and ends the phase.
+    if progress["ended"] and files.is_shared and Replicas(compat.strategy_of(net)).is_chief:
+        opening.complete(files, run.saved)
     if progress["ended"] and run.saved.state["verbose"]:
         choose_display(2).say(
             f"The run in {folder} ended a phase after epoch {progress['epoch']}. To train more, raise Epoch; "

@@ -10,7 +10,7 @@ import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import TOY, At, column, keras, toy, trainer, weight
+from tests.helpers import QUIET, TOY, At, column, keras, sgd, toy, trainer, weight
 from tftrain import CheckpointError
 
 fcntl = pytest.importorskip("fcntl")
@@ -74,6 +74,17 @@ def test_a_file_that_cannot_be_replaced_costs_nothing_else(name):
     assert list(Path("run").rglob(name))
     assert tftrain.History.read("run").epoch == [0, 1, 2, 3]
     assert saved_weight("run/best_epoch_weights.h5") == approx(0.64)
+
+
+@pytest.mark.parametrize("name", ["history.csv", "best_epoch_weights.h5"])
+def test_a_finished_classic_script_puts_the_file_in_place_when_it_is_rerun(name):
+    model, optimizer = toy(), sgd()
+    for epoch in range(2):
+        with refusing(name) if epoch else contextlib.nullcontext():
+            tftrain.fit_one_epoch(model, "mse", None, optimizer, epoch, 1, 1, TOY, BEST_AT_EPOCH_2, 2, **QUIET)
+    assert tftrain.resume(toy()) == 2
+    assert tftrain.History.read("logs").epoch == [0, 1]
+    assert saved_weight("logs/best_epoch_weights.h5") == approx(0.64)
 
 
 def test_a_best_file_that_is_out_of_date_is_not_restored():

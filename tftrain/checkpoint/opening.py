@@ -1,5 +1,6 @@
 """How a call finds its run in the folder, or begins one there."""
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from tftrain.checkpoint import state
 from tftrain.checkpoint.saver import Saver
 from tftrain.data.workers import Workers
 from tftrain.errors import CheckpointError
+from tftrain.history import CsvFiles
 from tftrain.reporting.reporter import Reporter
 from tftrain.run.request import Request, Start
 from tftrain.run.run import Run
@@ -84,7 +86,7 @@ def tidy(run: Run, saver: Saver, reporter: Reporter, saved: Saved, chosen: bool)
             folder.shelve_newer_states(path.name)
             saver.add_index()
             saver.add_history()
-            saver.add_unwritten(saved.state["unwritten"])
+            saver.add_unwritten(state.unwritten_weights(saved.state))
             saver.add_pruning()
             return
         if folder.has_files_of_a_run():
@@ -94,6 +96,20 @@ def tidy(run: Run, saver: Saver, reporter: Reporter, saved: Saved, chosen: bool)
         _recover_best(run, folder)
         saver.add_history()
         saver.add_state()
+
+
+def complete(folder: RunFolder, saved: Saved) -> None:
+    """Put in place what the run could not write at its end, for a script that makes no further call."""
+    texts = CsvFiles(state.history_of(saved.state)).texts()
+    files = {name: text.encode() for name, text in texts.items()} | state.unwritten_weights(saved.state)
+    paths = {folder.path / name: content for name, content in files.items()}
+    if stale := {path: new for path, new in paths.items() if not path.is_file() or path.read_bytes() != new}:
+        with contextlib.suppress(CheckpointError), contextlib.ExitStack() as held:  # Another process may be at work.
+            folder.open()
+            held.callback(folder.release)
+            for path, content in stale.items():
+                with atomic.side_file(path):
+                    folder.put(path, content)
 
 
 def _recover_best(run: Run, folder: RunFolder) -> None:

@@ -19,7 +19,7 @@ from tftrain.history import CsvFiles
 from tftrain.reporting.reporter import Reporter
 from tftrain.run.run import Run
 from tftrain.storage import atomic, saving, state_file, weights
-from tftrain.storage.folder import BEST, CONFIG, LAST, NAMED_BY_LOSS, WEIGHTS_NAMES, RunFolder
+from tftrain.storage.folder import BEST, CONFIG, LAST, NAMED_BY_LOSS, RunFolder
 from tftrain.storage.frozen import FrozenArrays
 from tftrain.storage.store import folder_at
 from tftrain.support import trees
@@ -108,8 +108,7 @@ class Saver:
     def add_unwritten(self, files: Mapping[str, bytes]) -> None:
         """The weights files that a state has carried."""
         if files and (folder := self.ready_folder()):
-            names = [name for name in files if name in WEIGHTS_NAMES or NAMED_BY_LOSS.fullmatch(name)]
-            self._records += [Put(folder.path / name, files[name], Need.WEIGHTS) for name in names]
+            self._records += [Put(folder.path / name, content, Need.WEIGHTS) for name, content in files.items()]
 
     def add_epoch(self, logs: Logs, named_by_loss: bool) -> None:
         """The history and the weights of the epoch that has just finished."""

@@ -17,6 +17,7 @@ from tftrain.run.means import Means
 from tftrain.run.progress import Progress
 from tftrain.run.run import Run, Untraced
 from tftrain.storage import lookups
+from tftrain.storage.folder import NAMED_BY_LOSS, WEIGHTS_NAMES
 from tftrain.storage.state_file import Saved
 from tftrain.support.notes import notes
 from tftrain.support.types import State
@@ -78,6 +79,17 @@ def progress_of(state: State) -> Progress:
     return Progress(**fields, means=Means(**_of(Means, saved["means"])))
 
 
+def history_of(state: State) -> History:
+    history = History()
+    vars(history).update(_of(History, state["history"]), monitor=state["progress"]["monitor"])
+    return history
+
+
+def unwritten_weights(state: State) -> dict[str, bytes]:
+    files = state["unwritten"].items()
+    return {name: content for name, content in files if name in WEIGHTS_NAMES or NAMED_BY_LOSS.fullmatch(name)}
+
+
 def restore_weights(model: Model, saved: Saved, learner: Learner | None = None) -> None:
     """As they stood when the state was saved: the main model's, and those that are registered with `learner`."""
     path, state = saved
@@ -128,9 +140,8 @@ def restore(run: Run, saved: Saved, kept: Collection[Variable], optimizers: bool
 
 def restore_records(run: Run, state: State, untraced: Untraced | None = None) -> None:
     """What the run has logged and written, without anything that it learned."""
-    saved, history = state["progress"], History()
-    vars(history).update(_of(History, state["history"]), monitor=saved["monitor"])
-    run.adopt(progress_of(state), history, state["trainable"], untraced)
+    saved = state["progress"]
+    run.adopt(progress_of(state), history_of(state), state["trainable"], untraced)
     run.monitor.reset(saved["monitor"], saved["best"])
     run.callbacks.reset(copy.deepcopy(state["callbacks"]))
 
