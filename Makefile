@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Without cached bytecode, each import of TensorFlow takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rest lint reference benchmark
+.PHONY: demo test test-rest test-gpu lint reference benchmark
 
 demo: $(VENV)/has-demo
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/demo.py
@@ -19,6 +19,11 @@ test-rest: $(VENV)/has-test
 	$(PYTEST) -m slow
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "not core and not once"
 
+# On a real GPU if there is one, and else on simulated ones.
+test-gpu: $(VENV)/has-test
+	$(PYTEST) --gpus 1 -m "(core or gpu or parity) and not slow"
+	$(PYTEST) --gpus 2 -m "(core or gpu or parity) and not slow"
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,7 +32,7 @@ lint: $(VENV)/has-lint
 reference: $(VENV)/has-lint
 	$(BIN)/python docs/make_reference.py
 
-benchmark: $(VENV)/has-demo
+benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.replicas

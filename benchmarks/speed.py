@@ -1,23 +1,41 @@
 """Steps a second against Model.fit and hand-written loops, on Fashion-MNIST with batches of 32.
 
-python -m benchmarks.speed [--models dense mlp ...] [--rounds 5]
+python -m benchmarks.speed [--models dense mlp ...] [--rounds 5] [--no-jax]
 
-Each round runs one epoch of every contender in turn, on the same batches from the same start.
+Each round runs one epoch of every contender in turn, on the same batches from the same start. The table at the end
+is Markdown, and names the device. If yours is a GPU, please send it to us.
 """
 
 import argparse
+import contextlib
+import functools
+import os
+import platform
+import re
 import statistics
 import time
 
 import tensorflow as tf
 
 import tftrain
-from benchmarks import models
+from benchmarks import models, on_jax
 from examples import fashion_data
+from tftrain import compat
 
-BATCH, FIRST_EPOCH = 32, 200
+BATCH, FIRST_EPOCH, WARM_UP = 32, 200, 20
 # Steps of a timed epoch: enough that a call's fixed cost does not count, as in a real epoch.
-STEPS = {"dense": 1800, "mlp": 600, "lstm": 200, "attention": 100, "convolutions": 100, "mobilenet": 40}
+STEPS = {"resnet": 40, "unet": 40, "transformer": 60, "text_lstm": 140, "recommender": 140, "mobilenet": 40}
+STEPS |= {"dense": 1800, "mlp": 600, "lstm": 200, "attention": 100, "convolutions": 100}
+CONVOLVING = "resnet", "unet", "mobilenet", "convolutions"
+HEADLINE = "fit", "tftrain"
+# The ratios of the table, each against the fastest of these contenders.
+COLUMNS = {
+    "Default `fit`": "fit$",
+    "Tuned `fit`": "fit",
+    "`fit` on JAX": "JAX",
+    "Plain loop": "plain",
+    "Bare loop": "bare",
+}
 
 
 def seconds(action, *args):
@@ -93,59 +111,84 @@ def with_bare_loop(model, xla):
 
 
 def contenders(name):
-    xla_suits = name not in ("convolutions", "mobilenet") or bool(tf.config.list_physical_devices("GPU"))
+    xla_suits = name not in CONVOLVING or bool(tf.config.list_physical_devices("GPU"))
     found = {
         "fit": with_fit,
         "tftrain": with_tftrain,
         "fit, 20 steps a call": lambda model: with_fit(model, steps_per_execution=20, jit_compile=False),
         "fit, XLA": lambda model: with_fit(model, jit_compile=True),
         "fit, XLA, 20 steps a call": lambda model: with_fit(model, steps_per_execution=20, jit_compile=True),
-        "plain loop": with_plain_loop,
-        "bare loop": lambda model: with_bare_loop(model, xla_suits),
     }
-    if name == "mobilenet" and not xla_suits:  # On a CPU, XLA makes it four times slower, and compiles for minutes.
-        del found["fit, XLA"], found["fit, XLA, 20 steps a call"]
+    if not xla_suits:  # On a CPU, convolutions within XLA's loop take many times as long.
+        del found["fit, XLA, 20 steps a call"]
+    if name == "mobilenet" and not xla_suits:  # XLA makes it four times slower, and compiles for minutes.
+        del found["fit, XLA"]
+    if name not in models.REALISTIC:
+        found |= {"plain loop": with_plain_loop, "bare loop": lambda model: with_bare_loop(model, xla_suits)}
     if name == "mlp":
         found["classic, tf.data"] = lambda model: with_tftrain(model, "tf.data", classic=True)
         found["classic, generator"] = lambda model: with_tftrain(model, "generator", classic=True)
-    return {label: make(models.build(name)) for label, make in found.items()}
+    return {label: functools.partial(seconds, make(models.build(name))) for label, make in found.items()}
 
 
-def measure(name, images, labels, rounds):
-    x, y = models.MODELS[name][1](images[: max(STEPS[name], FIRST_EPOCH) * BATCH]), labels
-    racers = contenders(name)
-    first = {label: seconds(run, x[: FIRST_EPOCH * BATCH], y[: FIRST_EPOCH * BATCH]) for label, run in racers.items()}
-    losses = [loss for _, loss in first.values()]
-    # BatchNorm on 1x1 maps amplifies rounding, so MobileNet's runs drift apart.
-    assert max(losses) / min(losses) < (1.1 if name == "mobilenet" else 1.02), f"The losses differ: {first}"
-    times = {label: [] for label in racers}
-    for _ in range(rounds):
-        for label, run in racers.items():
-            times[label].append(seconds(run, x[: STEPS[name] * BATCH], y[: STEPS[name] * BATCH])[0])
-    pace = {label: statistics.median(taken) / STEPS[name] * 1e3 for label, taken in times.items()}
-    print(f"\n{name}: ms a step | seconds of a first epoch of {FIRST_EPOCH} steps | its loss")
+def measure(name, images, labels, rounds, with_jax):
+    """The first epoch, with its set-up, is timed for the two headline contenders. The others need only warm up."""
+    data = models.data(name, *(part[: max(STEPS[name], FIRST_EPOCH) * BATCH] for part in (images, labels)))
+
+    def epoch(label, steps):
+        return racers[label](*(part[: steps * BATCH] for part in data))
+
+    with contextlib.ExitStack() as processes:
+        racers = contenders(name)
+        if with_jax:
+            racers["JAX"] = processes.enter_context(on_jax.contender(name, models.build(name).get_weights(), BATCH))
+        first = {label: epoch(label, FIRST_EPOCH if label in HEADLINE else WARM_UP) for label in racers}
+        for is_headline in (True, False):
+            losses = [loss for label, (_, loss) in first.items() if (label in HEADLINE) == is_headline]
+            # BatchNorm on 1x1 maps amplifies rounding, so MobileNet's runs drift apart.
+            assert max(losses) / min(losses) < (1.1 if name == "mobilenet" else 1.02), f"The losses differ: {first}"
+        times = [{label: epoch(label, STEPS[name])[0] for label in racers} for _ in range(rounds)]
+    pace = {label: statistics.median(row[label] for row in times) / STEPS[name] * 1e3 for label in racers}
+    print(f"\n{name}: ms a step, and the seconds of a first epoch of {FIRST_EPOCH} steps")
     for label in racers:
-        print(f"  {label:27}{pace[label]:8.2f}{first[label][0]:8.2f}{first[label][1]:9.4f}", flush=True)
-    tuned = min(taken for label, taken in pace.items() if label.startswith("fit"))
-    others = {"fit": pace["fit"], "best fit": tuned, "plain loop": pace["plain loop"], "bare loop": pace["bare loop"]}
-    ratios = {label: taken / pace["tftrain"] for label, taken in others.items()}
-    return {**ratios, "first epoch": first["fit"][0] / first["tftrain"][0]}
+        print(f"  {label:27}{pace[label]:8.2f}", f"{first[label][0]:8.2f}" * (label in HEADLINE), flush=True)
+    rivals = {title: [ms for label, ms in pace.items() if re.match(which, label)] for title, which in COLUMNS.items()}
+    ratios = {title: min(paces) / pace["tftrain"] for title, paces in rivals.items() if paces}
+    return {"ms a step": pace["tftrain"], **ratios, "First epoch": first["fit"][0] / first["tftrain"][0]}
+
+
+def machine():
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    device = ", ".join(gpu.get("device_name", "GPU") for gpu in details) or "no GPU"
+    versions = f"TensorFlow {tf.__version__}, Keras {compat.KERAS_VERSION}, tftrain {tftrain.__version__}"
+    return f"Device: {device}; {os.cpu_count()} cores of {platform.machine()}, {platform.system()}. {versions}."
+
+
+def table(rows):
+    columns = ["ms a step", *COLUMNS, "First epoch"]
+    for title, names in (("Realistic six", models.REALISTIC), ("Small five and MobileNetV2", models.SMALL)):
+        if set(names) <= set(rows):
+            whole = [column for column in columns[1:] if all(column in rows[name] for name in names)]
+            means = {column: statistics.geometric_mean(rows[name][column] for name in names) for column in whole}
+            rows = {**rows, f"**{title}, geometric mean**": means}
+    lines = [["Model", *columns], ["---"] * (1 + len(columns))]
+    lines += [[name, *(f"{row[c]:.2f}" if c in row else "" for c in columns)] for name, row in rows.items()]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-jax", action="store_true", help="leave out Keras on JAX, even if that is installed")
     options = parser.parse_args()
+    tftrain.enable_memory_growth()  # JAX needs some of the GPU too.
     (images, labels), _ = fashion_data.load()
     for warm_up in contenders("dense").values():  # So that no contender pays for TensorFlow's own start.
-        warm_up(models.MODELS["dense"][1](images[:640]), labels[:640])
-    ratios = {name: measure(name, images, labels, options.rounds) for name in options.models}
-    columns = list(ratios[options.models[0]])
-    ratios["geometric mean"] = {c: statistics.geometric_mean(row[c] for row in ratios.values()) for c in columns}
-    print("\nHow many times faster tftrain is than:\n" + " " * 16 + "".join(f"{column:>13}" for column in columns))
-    for name, row in ratios.items():
-        print(f"{name:16}" + "".join(f"{row[column]:13.2f}" for column in columns))
+        warm_up(*models.data("dense", images[:640], labels[:640]))
+    with_jax = on_jax.IS_INSTALLED and not options.no_jax
+    rows = {name: measure(name, images, labels, options.rounds, with_jax) for name in options.models}
+    print(f"\n{machine()}\nAfter its own time, each figure says how many times as fast tftrain is.\n\n{table(rows)}")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,30 @@
 import gc
+import os
 import signal
 
 import pytest
 from hypothesis import settings
 
+from tests.gpu import simulator
+
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpus", type=int, default=0, help="simulate so many GPUs, unless there is a real one")
 
 
 def pytest_sessionstart(session):
     if session.config.pluginmanager.has_plugin("dsession"):
         return  # xdist's controller runs no test, and its workers would wait for it to import TensorFlow.
+    gpus = session.config.getoption("gpus")
+    if gpus:
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Its rewrites would reach the simulated GPU's kernels.
     import tensorflow as tf
 
+    if gpus and not simulator.finds_a_real_gpu() and not simulator.why_unavailable():
+        simulator.install(gpus)
     # Devices for the tests of replicas. All other tests use the first.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
@@ -26,8 +38,9 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     import tensorflow as tf
 
-    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
-        pytest.skip("no GPU")
+    asked = item.config.getoption("gpus")
+    if (asked or item.get_closest_marker("gpu")) and not tf.config.list_physical_devices("GPU"):
+        pytest.skip(simulator.why_unavailable() if asked else "no GPU: run `make test-gpu`")
 
 
 def pytest_runtest_teardown():
@@ -39,7 +52,7 @@ def _optimize_graphs_where_they_are_the_subject(request):
     """Elsewhere that would only add a fifth to the time."""
     import tensorflow as tf
 
-    wanted = request.path.parent.name in ("engine", "parity", "compat")
+    wanted = request.path.parent.name in ("engine", "parity", "compat", "gpu")
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not wanted})
 
 

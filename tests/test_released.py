@@ -51,7 +51,7 @@ FORMAT_2 = {
     "progress": FORMAT_1["progress"] + " stream sample loaders limits finished optimizer_origin",
     "means": FORMAT_1["means"] + " counts",
     "rate": "rates scalings scheduled",
-    "plan": FORMAT_1["plan"] + " careful",
+    "plan": FORMAT_1["plan"] + " careful stand_ins usual_rows",
 }
 
 

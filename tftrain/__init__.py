@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tftrain.classic import fit_one_epoch, resume
     from tftrain.diagnostics.preflight import check
     from tftrain.diagnostics.range_test import find_lr
-    from tftrain.engine.replicas import enable_memory_growth
+    from tftrain.engine.memory import enable_memory_growth
     from tftrain.reporting.loss_history import LossHistory
     from tftrain.reporting.viewer import BatchViewer
     from tftrain.storage.saving import Saving
@@ -34,7 +34,7 @@ _HOMES = {
     "BatchViewer": "reporting.viewer",
     "check": "diagnostics.preflight",
     "find_lr": "diagnostics.range_test",
-    "enable_memory_growth": "engine.replicas",
+    "enable_memory_growth": "engine.memory",
 }
 __all__ = [  # noqa: RUF022  (The reference has them in this order.)
     "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",

@@ -6,8 +6,9 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import SPARSE, TOY, assert_close, keras, layers, net, same_bits, samples, toy, trainer, weight
+from tests.helpers import SPARSE, TOY, assert_close, keras, layers, net, same_bits, samples, trainer, weight
 from tftrain.engine import plan
+from tftrain.engine.step_loop import StepLoop
 from tftrain.loop import dispatch
 
 on_cpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="the plans for a CPU")
@@ -27,7 +28,8 @@ def ending_in_one_value(shape, layer):
         ((4, 2), lambda: layers.GRU(3), "xla_loop"),
         ((4, 2), lambda: layers.Conv1D(2, 3), "graph: convolutions"),
         ((4, 4, 2), lambda: layers.DepthwiseConv2D(3), "graph: depthwise"),
-        ((4,), lambda: layers.Embedding(3, 2), "graph: XLA hides embedding ids"),
+        ((4,), lambda: layers.Embedding(3, 2), "xla_loop"),
+        ((4,), lambda: layers.Embedding(2**19 + 1, 2), "graph: XLA would make the gradient of a large table dense"),
     ],
 )
 def test_the_plan_follows_the_graph_and_gives_the_plain_graphs_result(shape, layer, expected):
@@ -70,7 +72,9 @@ def test_falling_back_loses_no_step_and_is_remembered():
             warnings.simplefilter("always")
             fit.fit([TOY] * 2, epochs=epochs)
         assert weight(fit.model) == approx(0.64**epochs)
-        return sum("XLA could not compile" in str(warning.message) for warning in caught)
+        told = [str(warning.message) for warning in caught if "XLA could not compile" in str(warning.message)]
+        assert all("AsString" in message and "most recent call" not in message for message in told)
+        return len(told)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "_NOT_IN_XLA", ())
@@ -95,14 +99,75 @@ def test_how_steps_fall_into_calls_never_changes_the_result(mode, monkeypatch):
     assert same_bits(one_model, many_model)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
-def test_on_a_gpu(policy):
-    fit = trainer(toy(dtype=policy), jit="auto")
-    fit.fit([TOY] * 30, epochs=2)
-    assert "GPU" in tftrain.compat.tf_variable(fit.model.weights[0]).device
-    assert fit.plan.startswith("xla_step")
-    assert weight(fit.model) == approx(0, abs=0.01)
+@pytest.mark.parametrize("on_nan", ["raise", "skip"])
+@pytest.mark.parametrize("wrong", [3, -4])
+def test_an_id_out_of_range_raises_under_xla_and_changes_nothing(wrong, on_nan):
+    good, bad = (np.array([[0, 1, 2, last]]) for last in (0, wrong))
+    fits = [trainer(ending_in_one_value((4,), lambda: layers.Embedding(3, 2)), jit=True, on_nan=on_nan) for _ in "ab"]
+    fits[0].fit([(good, TOY[1][:1])] * 2, epochs=1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"At step 3, an id of .*embedding"):
+        fits[1].fit([(ids, TOY[1][:1]) for ids in (good, good, bad, good)], epochs=1)
+    assert same_bits(fits[0].model, fits[1].model)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"an id of .*embedding"):
+        fits[0].evaluate([(bad, TOY[1][:1])])
+
+
+@on_cpu
+def test_a_lookup_that_the_step_cannot_check_stays_in_a_graph():
+    class Inner(layers.Embedding):
+        def call(self, ids):
+            return tf.function(super().call)(ids)
+
+    fit = trainer(ending_in_one_value((4,), lambda: Inner(3, 2)), jit="auto")
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        fit.fit([(np.array([[0, 1, 2, 3]]), TOY[1][:1])], epochs=1)
+    assert fit.plan.startswith("graph: XLA hides embedding ids")
+
+
+@on_cpu
+def test_many_weights_are_not_compiled(monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_TRAINED_VARIABLES", 3)
+    fit = trainer(net(), SPARSE, jit="auto")
+    fit.fit(samples(), epochs=1)
+    assert fit.plan.startswith("graph: XLA would take minutes")
+
+
+def test_op_determinism_rules_out_xla():
+    from tensorflow.python.framework import config
+
+    fit = trainer(jit="auto")
+    config.enable_op_determinism()
+    try:
+        fit.fit([TOY] * 3, epochs=1)
+    finally:
+        config.disable_op_determinism()
+    assert (fit.plan, weight(fit.model)) == ("graph: XLA does not keep op determinism", approx(0.8**3))
+
+
+def test_a_plug_in_without_xla(monkeypatch):
+    """Apple's Metal raises this. No such device is at hand, so the compiled loop does."""
+
+    def call(loop, *args):
+        if loop._mode != plan.GRAPH:
+            raise tf.errors.NotFoundError(None, None, "could not find registered platform with id: 0x10e3b8d70")
+        return original(loop, *args)
+
+    original, fit = StepLoop.__call__, trainer(jit="auto")
+    monkeypatch.setattr(StepLoop, "__call__", call)
+    with pytest.warns(UserWarning, match="plain graph.*could not find registered platform"):
+        fit.fit([TOY] * 3, epochs=1)
+    assert weight(fit.model) == approx(0.8**3)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["TensorBoard", "TerminateOnNaN"])
+def test_these_callbacks_leave_many_steps_to_a_dispatch(name, monkeypatch):
+    pytest.importorskip("tensorboard")
+    sizes, original = [], StepLoop.__call__
+    monkeypatch.setattr(StepLoop, "__call__", lambda *args: [sizes.append(args[-1].steps), original(*args)][1])
+    monkeypatch.setattr(dispatch, "SECONDS_A_DISPATCH", 100)
+    trainer(callbacks=[getattr(keras.callbacks, name)()]).fit([TOY] * 200, epochs=1)
+    assert sum(sizes) == 200 and len(sizes) < 100
 
 
 @on_cpu

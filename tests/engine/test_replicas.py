@@ -1,4 +1,4 @@
-"""Logical CPU devices under MirroredStrategy."""
+"""MirroredStrategy, on GPUs if there are enough, and else on logical CPU devices."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
+from tests.gpu import simulator
 from tests.helpers import (
     SPARSE,
     TOY,
@@ -30,9 +31,10 @@ from tests.helpers import (
 
 @functools.cache
 def mirrored(count):
-    # TensorFlow's collectives serve only one group size in a process.
-    reduction = tf.distribute.ReductionToOneDevice() if count == 3 else None
-    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(count)], reduction)
+    kind = "GPU" if len(tf.config.list_logical_devices("GPU")) >= count else "CPU"
+    # TensorFlow's collectives serve only one group size in a process, and a simulated GPU has no NCCL.
+    reduction = tf.distribute.ReductionToOneDevice() if count == 3 or simulator.is_installed() else None
+    return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(count)], reduction)
 
 
 def on(count, build):

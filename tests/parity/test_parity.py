@@ -5,6 +5,7 @@ import pytest
 from tests.parity import catalog
 from tests.parity.verdicts import faults
 
+pytestmark = pytest.mark.parity
 RUNS = [
     pytest.param(pack, way, id=f"{kind.name}-{pack.name}-{way}", marks=() if quick else pytest.mark.slow)
     for kind in catalog.KINDS

@@ -22,7 +22,7 @@ from tftrain.support.notes import notes
 
 Rates = list[float | None]
 _RATE = "optimizer.learning_rate"
-_WAIT_FOR_THE_EPOCHS_END = ("batch_size", "shuffle", _RATE)
+_ORDER = "batch_size", "shuffle"
 
 
 def note_left(run: Run) -> None:
@@ -149,7 +149,7 @@ def _apply(run: Run, change: Change, given_rate: Rates) -> str:
         return "the saved value applies"
     if change.name == _RATE and run.options.schedule is not None:
         return "the schedule applies"
-    waits = change.name in _WAIT_FOR_THE_EPOCHS_END and run.progress.begun
+    waits = run.progress.begun if change.name == _RATE else change.name in _ORDER and run.progress.position > 0
     if change.name == _RATE:
         (run.progress.defer_rate if waits else run.learner.rate.write)(given_rate)
         run.hyperparameters.note_rate(given_rate)

@@ -27,7 +27,7 @@ _KEYS = {
     Progress: "seeds epoch step stopped ended files passes stream validated_step bad_in_a_row begun position order "
     "checksum rate next_rate skipped sample loaders limits finished optimizer_origin",
     Means: "samples sums counts latest",
-    Plan: "decided_for mode reason shapes xla_forms careful",
+    Plan: "decided_for mode reason shapes xla_forms careful stand_ins usual_rows",
     History: "epoch history validations",
 }
 

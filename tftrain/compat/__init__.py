@@ -16,13 +16,13 @@ from tftrain.compat.models import (
     BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, compilation, compiled_settings,
     finalize_state, forget_traces, is_built, learned_weights, model_loss, module_weights, overrides, own_weights,
     penalised_weights, preprocessor, set_trainable_alone, stable_weights, strategy_of, untracked_variables,
-    variable_weights, weights_to_unfreeze, LOOKUPS,
+    variable_weights, weights_to_unfreeze, LOOKUPS, why_keras_avoids_xla,
 )  # fmt: skip
 from tftrain.compat.optimizers import (
     apply_reduced, build_optimizer, clone_optimizer, copy_settings, gradient_overrides, count_step, inner_optimizer,
     is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members,
     move_into_scope, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source,
-    step_counter, unlisted_variables, unused_copy, optimizer_serial_number, first_rates,
+    step_counter, unlisted_variables, unused_copy, optimizer_serial_number, first_rates, updating_with, adam_moments,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed

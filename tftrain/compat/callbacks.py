@@ -26,7 +26,10 @@ def overrides_hook(callback: Callback, hook: str) -> bool:
         return False
     if type(callback) is keras.callbacks.ModelCheckpoint and "batch" in hook:
         return bool(callback.save_freq != "epoch")
-    return True
+    if type(callback) is keras.callbacks.TensorBoard and "batch" in hook and hook not in vars(callback):
+        return bool(callback.update_freq != "epoch" or callback._should_trace)
+    # The guard never lets it see what it looks for.
+    return type(callback) is not keras.callbacks.TerminateOnNaN or hook in vars(callback)
 
 
 def settle_mode(callback: Callback, mode: str | None) -> bool:

@@ -1,11 +1,12 @@
 """Models and layers: their weights, what is frozen, and what they were compiled with."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tftrain.compat.graphs import autograph
+from tftrain.compat.graphs import autograph, ops_are_deterministic
 from tftrain.compat.optimizers import is_keras_optimizer
 from tftrain.compat.types import Layer, Model, Tensors, Variable
 from tftrain.compat.variables import is_table, tf_variable
@@ -185,6 +186,16 @@ def model_loss(
     if KERAS_3 and hasattr(model, "_compute_loss"):  # It passes `training` only to a method that takes it.
         return model._compute_loss(x=x, y=y, y_pred=prediction, sample_weight=sample_weight, training=training)
     return autograph(model.compute_loss)(x, y, prediction, sample_weight)
+
+
+def why_keras_avoids_xla(layers: Sequence[Layer], on_gpu: bool) -> str | None:
+    """The cases of Keras 3's `model_supports_jit`."""
+    if on_gpu and sys.platform == "darwin":
+        return "Apple's Metal plug-in has no XLA"
+    if ops_are_deterministic():
+        return "XLA does not keep op determinism"
+    refusing = (layer for layer in layers if not getattr(layer, "supports_jit", True))
+    return next((f"the layer {layer.name} ({type(layer).__name__}) does not support XLA" for layer in refusing), None)
 
 
 def strategy_of(model: Model) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import inspect
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -218,7 +218,10 @@ def move_into_scope(optimizer: Optimizer) -> None:
     """Make an unused optimizer's variables anew in the current scope. The user's references stay valid."""
     inner = inner_optimizer(optimizer)
     for part in {id(part): part for part in (inner, *members(inner))}.values():
-        fresh = vars(clone_optimizer(part, same_rate=True))
+        twin = clone_optimizer(part, same_rate=True)
+        if not _is_legacy(part):
+            write(step_counter(twin), read(step_counter(part)))
+        fresh = vars(twin)
         vars(part).update({name: v for name, v in fresh.items() if name not in ("_optimizer_map", "_inner_optimizers")})
     if inner is not optimizer:
         settings = {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
@@ -232,6 +235,16 @@ def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     if not KERAS_3:  # Its sum over one replica refuses a mix of tensors from inside and outside a `tf.cond`.
         pairs = [(tf.identity(gradient), variable) for gradient, variable in pairs]
     optimizer.apply_gradients(pairs, **(summed if tf.distribute.has_strategy() and not KERAS_3 else {}))
+
+
+def updating_with(optimizer: Optimizer, update: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """Have a Keras 3 optimizer call `update(gradients, variables, rate)` in place of each variable's `update_step`."""
+    return patched(optimizer, _backend_update_step=update)
+
+
+def adam_moments(optimizer: Optimizer, variable: Variable) -> tuple[Any, Any]:
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index], optimizer._velocities[index]
 
 
 def gradient_overrides(optimizer: Optimizer) -> list[str]:

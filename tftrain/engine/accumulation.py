@@ -20,7 +20,7 @@ class Accumulator:
 
     def build(self, weights: Sequence[Variable], slots: int = 1) -> None:
         while len(self._counts) < slots:
-            with compat.plain_variables():
+            with self._replicas.placed(), compat.plain_variables():
                 self._counts.append(tf.Variable(0.0, dtype=tf.float64))
             self._sums.append({})
         with self._replicas.scope():

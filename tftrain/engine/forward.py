@@ -1,6 +1,7 @@
 """Traces a step up to its gradients, once, and finds out what it logs and which variables it changes."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from tftrain.compat.types import Tensors, Variable
 from tftrain.data import batches
 from tftrain.data.batches import Batch, Shape
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import metrics, outputs, steps, watch
+from tftrain.engine import metrics, outputs, ranges, steps, watch
 from tftrain.engine.learner import Learner, unique
 from tftrain.engine.loss import Term
 from tftrain.engine.outputs import Outputs
@@ -51,6 +52,9 @@ class Forward:
         self.updates: list[Handover] = []
         self.probed: list[str] = []  # What each probe looks at, outputs first.
         self.outputs = 0
+        self.lookups: list[str] = []  # What each value of "in_range" is about.
+        self.sparse_numbers = 0  # In the variables whose gradients are sparse.
+        self.variables: list[Variable] = []  # All that the trace reads or writes.
         self.without_gradient: list[str] = []
         self._offered: list[Handover] = []
         self._logged: dict[str, Any] = {}
@@ -60,13 +64,13 @@ class Forward:
             self.written = self._dry_run(batch)
         else:
             self.specs = [batches.with_shape(*pair) for pair in zip(batch.form.dtypes, shapes, strict=True)]
-            for_xla = xla and compat.needs_xla_trace(shapes)
-            traced = tf.function(self._run, autograph=False, jit_compile=for_xla or None)
+            traced = tf.function(self._run, autograph=False, jit_compile=xla or None)
             self._function = traced.get_concrete_function(self.specs, _COUNTERS)
             self.graph = self._function.graph
             # Older optimizers use bare handles, so the function does not list their variables.
             used = [*self._function.variables, *self._own_optimizer_variables()]
             by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
+            self.variables = list(by_handle.values())
             self.written = [by_handle[id(h)] for h in compat.written_handles(self.graph) if id(h) in by_handle]
             self.running = self._running_values()
         self._logged.clear()
@@ -142,8 +146,9 @@ class Forward:
         for given in result.pop("for_metrics"):
             joined = tf.nest.map_structure(lambda v: v if v is None else replicas.join(v, counters.samples), given)
             learner.metrics.update(*joined)
-        gradients = result.pop("gradients")
-        return {**replicas.first(result), "gradients": gradients}
+        gradients, checks = result.pop("gradients"), {} if replicas.strategy else ranges.check_lookups()
+        self.lookups, in_range = list(checks), tf.convert_to_tensor(list(checks.values()), tf.bool)
+        return {**replicas.first(result), "gradients": gradients, "in_range": in_range}
 
     def _on_replica(self, leaves: list[Any], counters: Counters, statistics: list[Any]) -> dict[str, Any]:
         learner = self._learner
@@ -233,6 +238,8 @@ class Forward:
             elif not context.slots:  # Of a loss in several slots, one may be a constant.
                 self.updates.clear()
                 break
+        pairs = (pair for update in context.updates for pair in zip(update.gradients, update.variables, strict=True))
+        self.sparse_numbers = sum(math.prod(v.shape) for g, v in pairs if isinstance(g, tf.IndexedSlices))
         reached = {id(variable) for _, variables, _ in self.updates for variable in variables}
         offered = unique(variable for _, variables, _ in self._offered for variable in variables)
         self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]

@@ -14,13 +14,14 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat.types import Gradient, Optimizer, Tensor, Variable
 from tftrain.engine import outputs
+from tftrain.engine.conditional import Branches, Choices, EarlyChoices
 from tftrain.engine.forward import Counters, Forward, probe
 from tftrain.engine.learner import Learner, unique
 from tftrain.engine.updates import Updater, current_rate
 
 # The columns of a step's record. The logged values follow them, and then what each is a mean over.
 STATUS, CULPRIT, RATE, VALUES = range(4)
-GOOD, BAD, NOT_RUN, SUSPECT = map(float, range(4))
+GOOD, BAD, NOT_RUN, SUSPECT, OUT_OF_RANGE = map(float, range(5))
 
 # Within these bounds no update adds 1e31 to anything, and less than that cannot make a finite float32 infinite.
 _ORDINARY_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
@@ -41,6 +42,8 @@ class GuardedStep:
         self._learner, self._forward, self._xla = learner, forward, xla
         self._updaters = unique(updater for updater, _, _ in forward.updates)
         self._careful = careful or not all(map(_is_ordinary, self._updaters))
+        members = [m for updater in self._updaters for group in updater.groups for m in compat.members(group[0])]
+        self._how = Branches() if not xla else Choices() if self._careful else EarlyChoices(members)
         self._updated = unique(map(compat.tf_variable, self._touched(self._updaters))) if self._careful else []
         # A metric may be NaN for a sound batch, and a running minimum may begin at infinity.
         metrics = set() if forward.own_step else {id(c) for v in learner.metric_variables() for c in compat.copies(v)}
@@ -57,8 +60,7 @@ class GuardedStep:
         """The step's record, and the new count of bad batches in a row."""
         forward = self._forward
         if not forward.training:
-            values = forward(leaves, counters)["values"]
-            return tf.concat([tf.zeros([VALUES], tf.float64), values], 0), controls.bad_in_a_row
+            return _record(forward(leaves, counters), GOOD, 0, 0), controls.bad_in_a_row
         alive = controls.bad_in_a_row < controls.patience
         rate = self._set_rates(controls.rates, alive)
         before = [variable.read_value() for variable in forward.written]
@@ -68,15 +70,16 @@ class GuardedStep:
         sound = [tf.reduce_all(tf.math.is_finite(group)) for group in sizes]
         written = _probes(self._checked)
         good = alive & tf.math.is_finite(result["probes"][forward.outputs]) & tf.reduce_all(tf.math.is_finite(written))
-        good, suspect = self._judge(good, sizes, sound)
+        in_range = tf.reduce_all(result["in_range"])
+        good, suspect = self._judge(good & in_range, sizes, sound)
         updated = _probes([])
         if self._careful:
             good, updated = self._try_update(result, good, sound)
         else:
             self._update(result, good, sound)
-        self._undo_unless(good, forward.written, before)
+        self._how.undo(good, forward.written, before)
 
-        bad_in_a_row = tf.where(suspect, controls.patience, tf.where(good, 0.0, controls.bad_in_a_row + 1))
+        bad_in_a_row = tf.where(suspect | ~in_range, controls.patience, tf.where(good, 0.0, controls.bad_in_a_row + 1))
         for updater in self._updaters:
             updater.loss_scale.adjust(good, self._all_sound(updater, sound))
             if self._learner.accumulates:
@@ -84,8 +87,7 @@ class GuardedStep:
                 self._apply_accumulated(updater, ends_group)
         status = tf.where(good, GOOD, tf.where(suspect, SUSPECT, tf.where(alive, BAD, NOT_RUN)))
         finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *sizes, written, updated], 0))
-        head = [tf.cast(value, tf.float64) for value in (status, tf.argmin(tf.cast(finite, tf.float32)), rate)]
-        return tf.concat([tf.stack(head), result["values"]], 0), bad_in_a_row
+        return _record(result, status, _first_false(finite), rate, alive), bad_in_a_row
 
     def _set_rates(self, rates: Sequence[Any], alive: Tensor) -> Any:
         """Returns the run's rate."""
@@ -117,7 +119,8 @@ class GuardedStep:
     def _update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> None:
         updates, counted = zip(self._forward.updates, result["gradients"], result["counts"], strict=True), set()
         for (updater, variables, slot), gradients, count in updates:
-            passes = good & self._all_sound(updater, sound)
+            # Each further condition is a further wait for a GPU.
+            passes = good & self._all_sound(updater, sound) if updater.loss_scale.variables else good
             if self._learner.accumulates:
                 sums, again = updater.accumulator, (updater, slot) in counted
                 self._when(passes, sums.variables(), sums.add, slot, gradients, variables, count, again)
@@ -139,8 +142,8 @@ class GuardedStep:
             self._when(good & updater.accumulator.holds_any(), self._touched([updater]), updater.apply_means)
         probes = _probes(self._updated)
         good &= tf.reduce_all(tf.math.is_finite(probes))
-        self._undo_unless(good & (not self._learner.accumulates), self._updated, before)
-        self._undo_unless(good, sums, sums_before)
+        self._how.undo(good & (not self._learner.accumulates), self._updated, before)
+        self._how.undo(good, sums, sums_before)
         return good, probes
 
     def _apply_accumulated(self, updater: Updater, ends_group: Tensor) -> None:
@@ -153,25 +156,19 @@ class GuardedStep:
 
     def _when(self, condition: Tensor, touched: Sequence[Variable], change: Callable[..., None], *args: Any) -> None:
         """Make a change to the `touched` variables if `condition` holds."""
-        if self._xla:
-            # XLA fuses the choice into the update, and a branch would make a GPU wait for the host.
-            variables = unique(map(compat.tf_variable, touched))
-            before = [variable.read_value() for variable in variables]
-            change(*args)
-            self._undo_unless(condition, variables, before)
-        else:
-            tf.cond(condition, lambda: change(*args), lambda: None)
+        self._how.change(condition, touched, lambda: change(*args))
 
-    def _undo_unless(self, keep: Tensor, variables: Sequence[Variable], before: Sequence[Any]) -> None:
-        def undo() -> None:
-            for variable, value in zip(variables, before, strict=True):
-                compat.write(variable, value)
 
-        if self._xla:
-            for variable, value in zip(variables, before, strict=True):
-                variable.assign(tf.where(keep, variable.read_value(), value), read_value=False)
-        elif variables:
-            tf.cond(keep, lambda: None, undo)
+def _record(result: dict[str, Any], status: Any, culprit: Any, rate: Any, alive: Any = True) -> Any:
+    if result["in_range"].shape[0]:
+        is_outside = alive & ~tf.reduce_all(result["in_range"])
+        status = tf.where(is_outside, OUT_OF_RANGE, status)
+        culprit = tf.where(is_outside, _first_false(result["in_range"]), tf.cast(culprit, tf.int64))
+    return tf.concat([tf.stack([tf.cast(v, tf.float64) for v in (status, culprit, rate)]), result["values"]], 0)
+
+
+def _first_false(flags: Tensor) -> Any:
+    return tf.argmin(tf.cast(flags, tf.float32))
 
 
 def _probes(variables: Sequence[Variable]) -> Any:

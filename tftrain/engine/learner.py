@@ -38,6 +38,7 @@ class Learner:
         self.models: dict[str, Any] = {"": self.model}
         self.variables: dict[str, Variable] = {}  # Registered on their own.
         self.updaters: dict[str, Updater] = {}
+        self.replicas.follow(self.weights())
         self.watcher = Watcher(self._watched)
         self._no_rate = Rate()
         self._metrics_given: Any = None
@@ -62,6 +63,8 @@ class Learner:
 
     def follow_model(self) -> None:
         """Take up a new `compile`, and the layers that the model has now."""
+        if not self.replicas.has_seen_weights:
+            self.replicas.follow(self.weights())
         if compat.compilation(self.model) is not self._compilation:
             self.configure(self.objective)
         self._set_optimizer()
@@ -167,6 +170,9 @@ class Learner:
     def reset_metrics(self) -> None:
         for metric in self.metric_objects():
             metric.reset_state()
+
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer, keras.layers.RNN) for layer in self.layers())
 
     def uses_float16(self) -> bool:
         return any(layer.dtype_policy.name == "mixed_float16" for layer in self.layers())

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tftrain.compat.types import Gradient, Tensor
+from tftrain import compat
+from tftrain.compat.types import Gradient, Tensor, Variable
 from tftrain.data.workers import Workers
 from tftrain.errors import TrainingError
 
@@ -17,19 +18,9 @@ _LOST_CONTACT = (
 )
 
 
-def enable_memory_growth() -> None:
-    """Lets TensorFlow take GPU memory as it needs it, not all at once. Call it before you build a model.
-
-    Example:
-        tftrain.enable_memory_growth()
-    """
-    try:
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
-    except RuntimeError as error:
-        raise RuntimeError(
-            "The GPU is already in use. Call enable_memory_growth() before any model or tensor is made."
-        ) from error
+def short_name(device: str) -> str:
+    """Such as "GPU:0"."""
+    return device.rpartition("device:")[2]
 
 
 class Shard(NamedTuple):
@@ -82,13 +73,28 @@ class Replicas:
         local = len(self.ids)
         self.workers = Workers(self.ids[0] // local, self.count // local, self.count, self._gather_bytes)
         self.is_chief = self.workers.index == 0
-        gpus = tf.config.list_logical_devices("GPU")
-        self.device_type = "GPU" if gpus else "CPU"
-        self.prefetch_device = gpus[0].name if gpus and not strategy else None
         self._gather_words: Any = None
+        gpus = [gpu.name for gpu in tf.config.list_logical_devices("GPU")]
+        self._default_device = short_name(next(iter(gpus), "CPU:0"))
+        self.follow(())
+
+    def follow(self, weights: Sequence[Variable]) -> None:
+        """Work where the weights are, and on the first GPU if they are in several places."""
+        places = [compat.copies(weight)[0].device for weight in weights]
+        places = self.strategy.extended.worker_devices if self.strategy else places
+        self._full_name = next((place for place in places if "GPU" in place), places[0] if places else "")
+        self.has_seen_weights = bool(places)
+        self.device = short_name(self._full_name or self._default_device)
+        self.device_type = self.device.partition(":")[0]
+        self.is_elsewhere = not self.strategy and self.device != self._default_device
+        self.prefetch_device = self.device if "GPU" in self._default_device and not self.strategy else None
+
+    def placed(self) -> contextlib.AbstractContextManager[Any]:
+        """On the model's device, where TensorFlow would choose another."""
+        return tf.device(self.device) if self.is_elsewhere else contextlib.nullcontext()
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
-        return self.strategy.scope() if self.strategy else contextlib.nullcontext()
+        return self.strategy.scope() if self.strategy else self.placed()
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.strategy is None:
@@ -111,11 +117,11 @@ class Replicas:
         index = tf.distribute.get_replica_context().replica_id_in_sync_group % local
         sized = next(leaf for leaf in leaves if leaf.shape.rank)
         rows = tf.cast(sized.nrows(), tf.int32) if isinstance(sized, tf.RaggedTensor) else tf.shape(sized)[0]
-        whole = samples < self.count
-        start = tf.where(whole, 0, rows * index // local)
-        stop = tf.where(whole, rows, rows * (index + 1) // local)
+        splits = tf.minimum(samples // self.count, 1)  # A `tf.where` would send the bounds to a GPU and back.
+        start, stop = splits * (rows * index // local), rows - splits * (rows - rows * (index + 1) // local)
         fraction = tf.cast(stop - start, tf.float32) / tf.cast(samples, tf.float32)
-        shard = Shard(tf.cast(samples, tf.float32), tf.where(whole, 1 / self.count, fraction), 1 / fraction, split=True)
+        share = tf.where(splits == 0, 1 / self.count, fraction)
+        shard = Shard(tf.cast(samples, tf.float32), share, 1 / fraction, split=True)
         return [leaf[start:stop] if leaf.shape.rank else leaf for leaf in leaves], shard
 
     def join(self, value: Any, samples: Tensor) -> Any:
@@ -125,7 +131,8 @@ class Replicas:
         dtype = self.first(value).dtype
         if dtype not in (tf.float32, tf.float64, tf.int32, tf.int64):  # A collective carries few types.
             value = self.run(lambda own: tf.cast(own, tf.float32), value)
-        return tf.cast(self.strategy.gather(value, axis=0)[:samples], dtype)
+        with tf.device(self._full_name):  # By default, a strategy gathers on the host.
+            return tf.cast(self.strategy.gather(value, axis=0)[:samples], dtype)
 
     @contextlib.contextmanager
     def reporting_lost_workers(self) -> Iterator[None]:

@@ -43,13 +43,17 @@ class Updater:
         self._replicas = replicas
         if replicas.strategy:
             self._distribute()
+        elif replicas.is_elsewhere and not compat.optimizer_is_built(self.optimizer):
+            with replicas.scope():
+                compat.move_into_scope(optimizer)
         if half_precision and optimizer is self.optimizer:
             with replicas.scope():
                 optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         self.loss_scale, self.accumulator, self.rate = LossScale(optimizer), Accumulator(replicas), Rate()
         self.groups: list[tuple[Any, list[Any]]] = []
         self.trained: list[Any] = []  # The variables that get gradients now.
-        self.rate.follow(compat.members(self.optimizer))
+        with replicas.placed():
+            self.rate.follow(compat.members(self.optimizer))
 
     def build(self, variables: Sequence[Variable], universe: Sequence[Variable], slots: int = 0) -> None:
         """Make optimizer state, and `slots` sums of gradients, for those of `variables` that have none."""
@@ -123,6 +127,8 @@ class Updater:
         return list(found.values())
 
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
+        # Keras 3's Adam updates every row anyway.
+        dense = dense or (compat.KERAS_3 and type(self.optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW))
         by_variable = {id(v): _merge_rows(g, dense) for g, v in zip(gradients, variables, strict=True)}
         for original in compat.members(self.optimizer) if len(self.groups) > 1 else ():
             if limit := getattr(original, "global_clipnorm", None):  # Each twin would see only its own gradients.

@@ -159,7 +159,7 @@ class Cursor:
     def source(self, request: Request, role: str) -> Source:
         run, progress, wording = self._run, self._run.progress, request.wording
         asked = request.batch_size_at(progress.epoch), request.shuffle
-        batch_size, shuffle = progress.order if progress.begun and role != "data" else asked
+        batch_size, shuffle = progress.order if progress.begun and role == "train" else asked
         batch_format = BatchFormat(
             unpack=run.options.unpack,
             preprocess=compat.preprocessor(run.model) if run.options.preprocess else None,

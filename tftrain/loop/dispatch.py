@@ -7,7 +7,7 @@ import numpy as np
 
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine.forward import Forward
-from tftrain.engine.runner import Dispatch
+from tftrain.engine.step_loop import Dispatch
 from tftrain.reporting.reporter import Reporter
 from tftrain.run.run import Run
 from tftrain.support.types import Logs

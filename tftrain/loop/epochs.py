@@ -30,6 +30,10 @@ def train(run: OpenRun, request: Request) -> bool:
 def _begin_epoch(run: OpenRun) -> Feed:
     progress, request = run.progress, run.request
     freezing.apply(run.frozen, progress.epoch)
+    order = request.batch_size_at(progress.epoch), request.shuffle
+    if progress.begun and not progress.position and progress.order != order:  # As after a first batch that did not fit.
+        run.cursor.drop_feed()
+        progress.begin_epoch(*order)
     source = run.cursor.training_source(request)
     phase.begin(run, source.length())
     run.reporter.begin_epoch(progress.epoch, request.epochs)
@@ -41,7 +45,7 @@ def _begin_epoch(run: OpenRun) -> Feed:
     else:
         run.learner.rate.begin_epoch(progress.epoch)
         run.learner.reset_metrics()
-        progress.begin_epoch(request.batch_size_at(progress.epoch), request.shuffle)
+        progress.begin_epoch(*order)
         run.emit("on_epoch_begin", progress.epoch, {})
     run.callbacks.raise_failure()
     run.follow_model()

@@ -4,8 +4,9 @@ import contextlib
 import math
 
 from tftrain import history
-from tftrain.engine.runner import Dispatch
+from tftrain.engine import memory
 from tftrain.engine.stash import Stash
+from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop.open_run import OpenRun, Status
 from tftrain.run.means import Means
@@ -19,7 +20,7 @@ def evaluate(run: OpenRun, request: Request) -> Logs:
     run.follow_model()
     run.learner.warn_of_bypassed_methods()
     weights = run.averaged_weights() if run.status is Status.IN_PHASE else contextlib.nullcontext()
-    with run.consensus.signals.deferred(), contextlib.closing(run.reporter.display), weights:
+    with memory.explained(), run.consensus.signals.deferred(), contextlib.closing(run.reporter.display), weights:
         return _evaluation_pass(run, request, "data").result()
 
 

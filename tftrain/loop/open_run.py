@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from tftrain import compat, history
 from tftrain.checkpoint import opening, resuming, state
 from tftrain.checkpoint.saver import Saver
+from tftrain.engine import memory
 from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
 from tftrain.errors import CheckpointError, NonFiniteError
@@ -53,7 +54,7 @@ class OpenRun(Run):
         self.cursor.check(request)
         self.cursor.build_model(request, "train")
         self.follow_model()  # It may have just got its layers.
-        with self.consensus.signals.deferred(), self.flushing():
+        with memory.explained(), self.consensus.signals.deferred(), self.flushing():
             self._open(request)
             self.consensus.limit_time(began + (request.max_time or math.inf))
             try:

@@ -8,7 +8,7 @@ from tftrain.checkpoint import state
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
 from tftrain.engine.forward import Forward
-from tftrain.engine.runner import Dispatch
+from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop import evaluation, nonfinite
 from tftrain.loop.open_run import OpenRun

@@ -13,6 +13,7 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     changed = {"means": means, "next_rate": next_rate, "files": json.dumps(progress["files"])}
     added: dict[str, Any] = {"finished": {}, "loaders": {}}
     added |= dict.fromkeys(("stream", "sample", "limits", "optimizer_origin"))
+    as_released = {"careful": False, "stand_ins": False, "usual_rows": 0}
     return {
         **state,
         "progress": {**progress, **changed, **added},
@@ -20,7 +21,7 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "hyperparameters": None,
         "unwritten": {},
         "optimizers": {name: {**saved, "rate": _rate(saved)} for name, saved in state["optimizers"].items()},
-        "plans": {role: {**plan, "careful": False} for role, plan in state["plans"].items()},
+        "plans": {role: {**plan, **as_released} for role, plan in state["plans"].items()},
         "lookups": None,
     }
 

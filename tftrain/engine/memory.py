@@ -1,0 +1,42 @@
+"""The memory of a GPU: how it is taken, and what the user is told when it runs out."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tftrain.errors import TrainingError
+
+
+class OutOfMemoryError(TrainingError, tf.errors.ResourceExhaustedError):
+    """A script that searches for its batch size catches TensorFlow's class."""
+
+
+def enable_memory_growth() -> None:
+    """Lets TensorFlow take GPU memory as it needs it, not all at once. Call it before you build a model.
+
+    Example:
+        tftrain.enable_memory_growth()
+    """
+    try:
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The GPU is already in use. Call enable_memory_growth() before any model or tensor is made."
+        ) from error
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except tf.errors.ResourceExhaustedError as error:
+        message = (
+            "The device has run out of memory. The run is kept, and goes on from its last state when you call again. "
+            "Halve batch_size, and pass accumulate=2 so that an update still sees as many samples; or build the model "
+            "under mixed precision, with keras.mixed_precision.set_global_policy('mixed_float16')."
+        )
+        raise OutOfMemoryError(None, None, message) from error

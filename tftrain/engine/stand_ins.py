@@ -1,0 +1,109 @@
+"""Faster operations that stand in for a stock Keras 3 class while a step is traced. Keras 2 uses such ones itself.
+
+Each repeats the rule of exactly one class. A subclass, a replaced method, or an option that is not listed here gets
+Keras's own code.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tftrain import compat
+from tftrain.compat import keras
+from tftrain.compat.types import Gradient, Layer, Optimizer, Tensor, Variable
+from tftrain.engine import steps
+from tftrain.engine.learner import Learner
+
+_OF_BATCH_NORM = """name trainable dtype axis momentum epsilon center scale synchronized beta_initializer
+gamma_initializer moving_mean_initializer moving_variance_initializer beta_regularizer gamma_regularizer beta_constraint
+gamma_constraint activity_regularizer renorm renorm_clipping renorm_momentum"""
+_OF_ADAM = """learning_rate beta_1 beta_2 epsilon amsgrad weight_decay clipnorm clipvalue global_clipnorm use_ema
+ema_momentum ema_overwrite_frequency loss_scale_factor gradient_accumulation_steps name kwargs"""
+
+
+@contextlib.contextmanager
+def for_layers(learner: Learner) -> Iterator[None]:
+    """Only on a CPU, where the gain has been measured."""
+    with contextlib.ExitStack() as patches:
+        for layer in learner.layers() if compat.KERAS_3 and learner.replicas.device_type == "CPU" else ():
+            if _is_plain_batch_norm(layer):
+                patches.enter_context(compat.patched(layer, call=functools.partial(_batch_norm, layer)))
+        yield
+
+
+@contextlib.contextmanager
+def for_optimizers(learner: Learner, xla: bool) -> Iterator[None]:
+    groups = [group for updater in learner.updaters.values() for group in updater.groups]
+    with contextlib.ExitStack() as patches:
+        for optimizer, variables in groups if compat.KERAS_3 and not learner.replicas.strategy else ():
+            for member in compat.members(optimizer):
+                if _is_plain_adam(member) and all(variable.dtype == "float32" for variable in variables):
+                    patches.enter_context(compat.updating_with(member, functools.partial(_adam, member, xla)))
+        yield
+
+
+def _is_plain_batch_norm(layer: Layer) -> bool:
+    if type(layer) is not keras.layers.BatchNormalization or "call" in vars(layer) or not compat.is_stock(layer.call):
+        return False
+    is_known = set(layer.get_config()) <= set(_OF_BATCH_NORM.split())
+    return is_known and not layer.synchronized and not getattr(layer, "renorm", False) and layer.dtype == "float32"
+
+
+@tf.autograph.experimental.do_not_convert
+def _batch_norm(layer: Layer, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+    """One operation each way, where Keras has some forty."""
+    context, rank = steps.current.context, inputs.shape.rank
+    # A user's `tf.function` would keep its trace, and another thread may call the same layer.
+    is_ours = context is not None and context.counting.can_note()
+    fits = rank is not None and rank > 2 and layer.axis in (-1, rank - 1) and inputs.dtype != tf.float64
+    if not (is_ours and fits and training is True and layer.trainable and mask is None):
+        return type(layer).call(layer, inputs, training=training, mask=mask)
+    channels = layer.moving_mean.shape[0]
+    images = tf.cast(inputs if rank == 4 else tf.reshape(inputs, [-1, 1, 1, channels]), tf.float32)
+    outputs, mean, unbiased = tf.raw_ops.FusedBatchNormV3(
+        x=images,
+        scale=tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones([channels]),
+        offset=tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros([channels]),
+        mean=[],
+        variance=[],
+        epsilon=layer.epsilon,
+    )[:3]
+    rate, share = 1 - layer.momentum, tf.cast(channels / tf.size(images), tf.float32)
+    for moving, new in ((layer.moving_mean, mean * rate), (layer.moving_variance, unbiased * (1 - share) * rate)):
+        variable = compat.tf_variable(moving)
+        variable.assign(variable * layer.momentum + new, read_value=False)
+    if rank != 4:
+        outputs = tf.ensure_shape(tf.reshape(outputs, tf.shape(inputs)), inputs.shape)
+    return tf.cast(outputs, layer.compute_dtype)
+
+
+def _is_plain_adam(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
+        return False
+    are_numbers = all(isinstance(getattr(optimizer, name), float) for name in ("beta_1", "beta_2", "epsilon"))
+    is_known = set(inspect.signature(keras.optimizers.Adam).parameters) <= set(_OF_ADAM.split())
+    return are_numbers and is_known and compat.is_stock(optimizer.update_step)
+
+
+def _adam(adam: Optimizer, xla: bool, gradients: Sequence[Gradient], variables: Sequence[Variable], rate: Any) -> None:
+    """The bias correction is computed once, and a graph passes over each variable once, not eight times."""
+    step, rate = tf.cast(adam.iterations + 1, tf.float32), tf.cast(rate, tf.float32)
+    beta_1, beta_2, epsilon = map(tf.constant, (adam.beta_1, adam.beta_2, adam.epsilon))
+    power_1, power_2 = beta_1**step, beta_2**step
+    corrected, rest_1, rest_2 = rate * tf.sqrt(1 - power_2) / (1 - power_1), 1 - adam.beta_1, 1 - adam.beta_2
+    for gradient, variable in zip(gradients, variables, strict=True):
+        weight, mean, square = map(compat.tf_variable, (variable, *compat.adam_moments(adam, variable)))
+        gradient = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+        if xla:  # It fuses these itself, and the guard has to see each assignment.
+            new_mean = mean.assign_add((gradient - mean) * rest_1)
+            new_square = square.assign_add((tf.square(gradient) - square) * rest_2)
+            weight.assign_sub(new_mean * corrected / (tf.sqrt(new_square) + epsilon), read_value=False)
+        else:
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=mean.handle, v=square.handle, beta1_power=power_1, beta2_power=power_2, lr=rate,
+                beta1=beta_1, beta2=beta_2, epsilon=epsilon, grad=gradient,
+            )  # fmt: skip
