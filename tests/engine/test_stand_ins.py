@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tftrain
 from tests.helpers import assert_close, keras, keras_3_only, layers, same_bits, trainer
 from tftrain.data.pipelines import operations
 from tftrain.engine import stand_ins
@@ -53,6 +54,32 @@ def test_batch_norm(shape, kind, options, stands_in):
     assert ("FusedBatchNormV3" in used(fit)) == stands_in
     assert_close(ours, theirs, 1e-4)
     assert "call" not in vars(ours.layers[1])
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "stands_in"),
+    [
+        ((3, 1), {"padding": "same"}, True),
+        ((2, 3), {}, True),
+        (2, {"padding": "same"}, False),
+        (3, {"strides": 2}, False),
+    ],
+)
+def test_convolution_with_a_penalty_on_its_gradient(size, options, stands_in, monkeypatch):
+    class Penalised(tftrain.Trainer):
+        def compute_loss(self, x, y, prediction, sample_weight):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                again = self.model(x)
+            return super().compute_loss(x, y, prediction, None) + tf.reduce_mean(tape.gradient(again, x) ** 2)
+
+    monkeypatch.setattr(stand_ins.compat, "uses_onednn", lambda: False)
+    models = [model_with(layers.Conv2D(2, size, activation="tanh", **options), (5, 4, 4)) for _ in range(2)]
+    fits = [trainer(model, kind=Penalised, jit=jit) for model, jit in zip(models, (False, "eager"), strict=True)]
+    for fit in fits:
+        fit.fit(data((5, 4, 4)), epochs=2, batch_size=4, shuffle=False)
+    assert ("ReverseV2" in used(fits[0])) == stands_in
+    assert_close(*models)
 
 
 @pytest.mark.parametrize("jit", [False, True])

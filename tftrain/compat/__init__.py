@@ -4,7 +4,7 @@
 from tftrain.compat.callbacks import CALLBACK_FIELDS, overrides_hook, running_metrics, settle_mode
 from tftrain.compat.graphs import (
     autograph, dataset_stages, iterator_state, needs_xla_trace, ops_are_deterministic, set_iterator_state,
-    shuffle_buffer_bytes, without_last_prefetch, written_handles,
+    shuffle_buffer_bytes, without_last_prefetch, written_handles, uses_onednn,
 )  # fmt: skip
 from tftrain.compat.lookups import get_lookup, lookup_layers, set_lookup
 from tftrain.compat.losses import (

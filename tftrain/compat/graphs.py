@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.framework import auto_control_deps_utils, config
+from tensorflow.python.util import _pywrap_util_port
 
 from tftrain.compat.types import Graph, Tensor
 from tftrain.compat.version import KERAS_3
@@ -65,6 +66,11 @@ def ops_are_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 
 
+def uses_onednn() -> bool:
+    """Whether a graph's convolutions on a CPU are oneDNN's. TensorFlow decides by the processor."""
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
 def written_handles(graph: Graph) -> list[Any]:
     """The handles of the variables that a traced function may assign, also within its loops and branches."""
 
@@ -74,6 +80,8 @@ def written_handles(graph: Graph) -> list[Any]:
     return [outer for outer, inner in graph.captures if any(writes(op, inner) for op in inner.consumers())]
 
 
-def needs_xla_trace(shapes: Sequence[Sequence[int | None]]) -> bool:
-    """XLA needs bounds for a recurrent layer's loop. Only Keras 3 with fixed shapes has them unasked."""
-    return not KERAS_3 or any(None in shape for shape in shapes)
+def needs_xla_trace(shapes: Sequence[Sequence[int | None]], plain: Graph) -> bool:
+    """XLA needs bounds for a recurrent layer's loop. The `plain` trace has them only on Keras 3, with fixed shapes, and
+    unless the gradient goes on to the layer's input."""
+    names = (node.name for function in plain.as_graph_def().library.function for node in function.node_def)
+    return not KERAS_3 or any(None in shape for shape in shapes) or any("_grad/TensorListReserve" in n for n in names)

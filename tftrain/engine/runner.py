@@ -174,7 +174,7 @@ class Runner:
         elif self._needs_batch_size or (learner.is_recurrent() and self.plan.is_usual(form)):
             # Without the batch size, a loop keeps the shapes of each turn for its gradient, and a GPU sends them back.
             shapes = [shape and (now[0], *shape[1:]) for shape, now in zip(shapes, form.shapes, strict=True)]
-        xla = xla and compat.needs_xla_trace(shapes)
+        xla = xla and compat.needs_xla_trace(shapes, self.forward and self.forward.graph)
         key = form.layout, form.dtypes, None if self.jit == "eager" else tuple(shapes), xla, self._needs_dense
         if key not in self._forwards:
             with self._tracing() as further:

@@ -32,6 +32,8 @@ def for_layers(learner: Learner) -> Iterator[None]:
         for layer in learner.layers() if compat.KERAS_3 and learner.replicas.device_type == "CPU" else ():
             if _is_plain_batch_norm(layer):
                 patches.enter_context(compat.patched(layer, call=functools.partial(_batch_norm, layer)))
+            elif _is_plain_convolution(layer) and not compat.uses_onednn():
+                patches.enter_context(compat.patched(layer, convolution_op=functools.partial(_convolution, layer)))
         yield
 
 
@@ -46,6 +48,11 @@ def for_optimizers(learner: Learner, xla: bool) -> Iterator[None]:
         yield
 
 
+def _is_in_our_trace() -> bool:
+    """A user's `tf.function` would keep its trace, and another thread may call the same layer."""
+    return steps.current.context is not None and steps.current.context.counting.can_note()
+
+
 def _is_plain_batch_norm(layer: Layer) -> bool:
     if type(layer) is not keras.layers.BatchNormalization or "call" in vars(layer) or not compat.is_stock(layer.call):
         return False
@@ -56,11 +63,9 @@ def _is_plain_batch_norm(layer: Layer) -> bool:
 @tf.autograph.experimental.do_not_convert
 def _batch_norm(layer: Layer, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
     """One operation each way, where Keras has some forty."""
-    context, rank = steps.current.context, inputs.shape.rank
-    # A user's `tf.function` would keep its trace, and another thread may call the same layer.
-    is_ours = context is not None and context.counting.can_note()
+    rank = inputs.shape.rank
     fits = rank is not None and rank > 2 and layer.axis in (-1, rank - 1) and inputs.dtype != tf.float64
-    if not (is_ours and fits and training is True and layer.trainable and mask is None):
+    if not (_is_in_our_trace() and fits and training is True and layer.trainable and mask is None):
         return type(layer).call(layer, inputs, training=training, mask=mask)
     channels = layer.moving_mean.shape[0]
     images = tf.cast(inputs if rank == 4 else tf.reshape(inputs, [-1, 1, 1, channels]), tf.float32)
@@ -79,6 +84,34 @@ def _batch_norm(layer: Layer, inputs: Tensor, training: bool | None = None, mask
     if rank != 4:
         outputs = tf.ensure_shape(tf.reshape(outputs, tf.shape(inputs)), inputs.shape)
     return tf.cast(outputs, layer.compute_dtype)
+
+
+def _is_plain_convolution(layer: Layer) -> bool:
+    if type(layer) is not keras.layers.Conv2D or not compat.is_stock(layer.convolution_op):
+        return False
+    is_dense = {*layer.strides, *layer.dilation_rate, layer.groups} == {1} and layer.data_format == "channels_last"
+    is_centred = layer.padding == "valid" or all(size % 2 for size in layer.kernel_size)
+    return is_dense and is_centred and max(layer.kernel_size) > 1 and layer.compute_dtype == "float32"
+
+
+@tf.autograph.experimental.do_not_convert
+def _convolution(layer: Layer, inputs: Tensor, kernel: Any) -> Tensor:
+    """Its input's gradient is a convolution with the flipped kernel, which is twice as fast as Eigen's own way."""
+    original = functools.partial(type(layer).convolution_op, layer)
+    if not _is_in_our_trace() or inputs.shape.rank != 4:
+        return original(inputs, kernel)
+    padding, margins = layer.padding.upper(), [[size - 1] * 2 for size in layer.kernel_size]
+
+    @tf.custom_gradient
+    def convolve(x: Tensor, weights: Tensor) -> Any:
+        def gradients(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            flipped = tf.transpose(tf.reverse(weights, [0, 1]), [0, 1, 3, 2])
+            of_x = tf.nn.conv2d(upstream, flipped, 1, padding if padding == "SAME" else [[0, 0], *margins, [0, 0]])
+            return of_x, tf.compat.v1.nn.conv2d_backprop_filter(x, weights.shape, upstream, [1] * 4, padding)
+
+        return original(x, weights), gradients
+
+    return convolve(inputs, tf.convert_to_tensor(kernel))
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:
