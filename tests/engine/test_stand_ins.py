@@ -75,6 +75,7 @@ def test_convolution_with_a_penalty_on_its_gradient(size, options, stands_in, mo
 
     monkeypatch.setattr(stand_ins.compat, "uses_onednn", lambda: False)
     models = [model_with(layers.Conv2D(2, size, activation="tanh", **options), (5, 4, 4)) for _ in range(2)]
+    models[1].set_weights(models[0].get_weights())
     fits = [trainer(model, kind=Penalised, jit=jit) for model, jit in zip(models, (False, "eager"), strict=True)]
     for fit in fits:
         fit.fit(data((5, 4, 4)), epochs=2, batch_size=4, shuffle=False)

@@ -149,7 +149,7 @@ def test_what_no_step_reads_causes_no_trace():
 @pytest.mark.parametrize("recurrent", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.once])])
 def test_a_change_that_leaves_the_graph_as_it_was_compiles_nothing(recurrent):
     def compiled():
-        return [entry.loop for entry in fit._open_run.runners["train"]._loops.values()]
+        return [entry.function for entry in fit._open_run.runners["train"]._loops.values()]
 
     settings, model = {"epoch": 0}, net()
     if recurrent:

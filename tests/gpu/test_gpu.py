@@ -137,7 +137,8 @@ def test_the_predictions_of_replicas_stay_on_the_devices(monkeypatch):
     def model():
         return keras.Sequential([keras.Input((4,)), layers.Dense(1000, "softmax")])
 
-    step = within_a_step(trainer_of("dense", on(2, model)), "dense", monkeypatch)
+    # Not the accuracy: in a graph, Keras's `argmax` itself passes the bits of its argument through the host.
+    step = within_a_step(trainer(on(2, model), SPARSE, "adam", metrics=["crossentropy"]), "dense", monkeypatch)
     assert step["to host"] <= on(2, lambda: copies_of_model_fit(model(), "dense", jit=False)), step
     assert step["bytes to host"] < 200, step
 
