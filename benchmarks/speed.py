@@ -27,6 +27,8 @@ BATCH, FIRST_EPOCH, WARM_UP = 32, 200, 20
 STEPS = {"resnet": 40, "unet": 40, "transformer": 60, "text_lstm": 140, "recommender": 140, "mobilenet": 40}
 STEPS |= {"dense": 1800, "mlp": 600, "lstm": 200, "attention": 100, "convolutions": 100}
 CONVOLVING = "resnet", "unet", "mobilenet", "convolutions"
+# MobileNet's BatchNorm on 1x1 maps amplifies rounding. On TensorFlow, `fit` squares an embedding's repeated rows apart.
+DRIFTING = "mobilenet", "transformer", "text_lstm", "recommender"
 HEADLINE = "fit", "tftrain"
 # The ratios of the table, each against the fastest of these contenders.
 COLUMNS = {
@@ -145,8 +147,7 @@ def measure(name, images, labels, rounds, with_jax):
         first = {label: epoch(label, FIRST_EPOCH if label in HEADLINE else WARM_UP) for label in racers}
         for is_headline in (True, False):
             losses = [loss for label, (_, loss) in first.items() if (label in HEADLINE) == is_headline]
-            # BatchNorm on 1x1 maps amplifies rounding, so MobileNet's runs drift apart.
-            assert max(losses) / min(losses) < (1.1 if name == "mobilenet" else 1.02), f"The losses differ: {first}"
+            assert max(losses) / min(losses) < (1.1 if name in DRIFTING else 1.02), f"The losses differ: {first}"
         times = [{label: epoch(label, STEPS[name])[0] for label in racers} for _ in range(rounds)]
     pace = {label: statistics.median(row[label] for row in times) / STEPS[name] * 1e3 for label in racers}
     print(f"\n{name}: ms a step, and the seconds of a first epoch of {FIRST_EPOCH} steps")

@@ -243,3 +243,20 @@ def test_without_matplotlib_only_the_picture_is_missing(monkeypatch):
         toy_epochs(toy(), range(3), 3, history=history)
     assert sum("matplotlib" in str(warning.message) for warning in caught) == 1
     assert sorted(path.name for path in history.save_path.iterdir()) == ["epoch_loss.txt", "epoch_val_loss.txt"]
+
+
+def test_a_distributed_dataset_trains_as_the_plain_one():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        model = toy()
+    data = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(TOY).repeat())
+    logs = tftrain.fit_one_epoch(model, "mse", None, sgd(), 0, 2, 1, data, data, 1, verbose=0)
+    assert (weight(model), logs["val_loss"]) == approx((0.64, 0.64**2))
+    data = strategy.distribute_datasets_from_function(lambda _: tf.data.Dataset.from_tensors(TOY))
+    with pytest.raises(ValueError, match="global batches"):
+        tftrain.fit_one_epoch(model, "mse", None, sgd(), 1, 2, 1, data, None, 2, verbose=0)
+
+
+def test_the_call_of_a_newer_script_gets_the_call_to_write():
+    with pytest.raises(TypeError, match=r"(?s)got 14.*callbacks=\[eval_callback\], save_period=.*Leave strategy out"):
+        tftrain.fit_one_epoch(toy(), "mse", None, None, sgd(), 0, 1, 1, [TOY], [TOY], 1, 5, "logs", None)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tftrain.diagnostics.preflight import check
     from tftrain.diagnostics.range_test import find_lr
     from tftrain.engine.memory import enable_memory_growth
+    from tftrain.keras_fit import fit
     from tftrain.reporting.loss_history import LossHistory
     from tftrain.reporting.viewer import BatchViewer
     from tftrain.storage.saving import Saving
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that reading a history does not import TensorFlow.
 _HOMES = {
+    "fit": "keras_fit",
     "Trainer": "trainer",
     "fit_one_epoch": "classic",
     "resume": "classic",
@@ -37,7 +39,7 @@ _HOMES = {
     "enable_memory_growth": "engine.memory",
 }
 __all__ = [  # noqa: RUF022  (The reference has them in this order.)
-    "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",
+    "fit", "Trainer", "fit_one_epoch", "resume", "LossHistory", "Saving", "schedules", "History", "save_weights",
     "load_weights", "BatchViewer", "check", "find_lr", "enable_memory_growth", "TrainingError", "DataError",
     "CheckpointError", "NonFiniteError",
 ]  # fmt: skip

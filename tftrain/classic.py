@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tftrain import compat
 from tftrain.checkpoint import opening, state
 from tftrain.compat import keras
 from tftrain.compat.types import Callback, Data, Losses, Model, Optimizer
 from tftrain.engine.replicas import Replicas
-from tftrain.handle import Handle
+from tftrain.handle import DEFAULT_OPTIONS, Handle
 from tftrain.reporting.display import choose_display
-from tftrain.run import callbacks, hyperparameters
+from tftrain.run import callbacks, hyperparameters, spellings
 from tftrain.run.options import Options
 from tftrain.run.origins import Origins
 from tftrain.run.request import Request, Start, Wording
@@ -26,13 +26,9 @@ from tftrain.support.notes import notes
 from tftrain.support.types import Logs, StrPath
 from tftrain.trainer import Trainer
 
-_ORDER = "net, multiloss, loss_history, optimizer, epoch, epoch_step, epoch_step_val, gen, gen_val, Epoch"
+_ORDER = spellings.CLASSIC_ORDER
 _WORDING = Wording("gen", "gen_val", "epoch_step", "epoch_step_val", "Epoch", "run from epoch 0", "begin a new phase")
-_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(Trainer).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name != "run_dir"
-}
+_DEFAULTS = {name: default for name, default in DEFAULT_OPTIONS.items() if name != "run_dir"}
 
 
 @dataclass
@@ -101,6 +97,7 @@ def resume(net: Model, save_dir: StrPath = "logs") -> int:
     return int(progress["epoch"])
 
 
+@arguments.screened_by(spellings.refuse_a_longer_classic_call)
 def fit_one_epoch(
     net: Model,
     multiloss: Losses,
@@ -116,8 +113,9 @@ def fit_one_epoch(
     save_dir: StrPath | None = "logs",
     save_period: int = 1,
     batch_size: int = 32,
-    shuffle: bool = True,
+    shuffle: bool | Literal["batches"] = True,
     val_every: int | None = None,
+    class_weight: Mapping[int, float] | None = None,
     **options: Any,
 ) -> Logs:
     """Trains, validates and saves one epoch, and returns its logs. Successive calls continue one run.
@@ -135,7 +133,7 @@ def fit_one_epoch(
         Epoch: The epoch at which this phase ends.
         save_dir: The run's folder, or its URL. `None` writes nothing.
         save_period: The epochs between two files named by loss. A phase's last epoch always has one.
-        batch_size: As in `Trainer.fit`, like `shuffle` and `val_every`.
+        batch_size: As in `Trainer.fit`, like `shuffle`, `val_every` and `class_weight`.
         **options: Those of `Trainer`, but for `run_dir`.
 
     Example:
@@ -154,7 +152,7 @@ def fit_one_epoch(
         request = Request(
             train=gen, val=gen_val, steps=epoch_step, val_steps=None if gen_val is None else epoch_step_val,
             epochs=Epoch, batch_size=batch_size, shuffle=shuffle, val_every=val_every, save_period=save_period,
-            one_epoch=True, ignore_extras=True, wording=_WORDING,
+            class_weight=class_weight, one_epoch=True, ignore_extras=True, wording=_WORDING,
         )  # fmt: skip
         first_callback = callbacks.checked(loss_history)
     except TypeError as error:

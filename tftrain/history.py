@@ -82,7 +82,7 @@ class History:
         for label, run in runs.items():
             history = run if isinstance(run, History) else History.read(run)
             arguments.known_keys(f"value in {label}:", [name], history.history)
-            curves[label] = ([epoch + 1 for epoch in history.epoch], history.history[name])
+            curves[label] = ([epoch + 1 for epoch in history.epoch], history._table[name])  # noqa: SLF001
         return plots.panels({name: curves})
 
     def best_epoch(self, name: str | None = None, mode: str | None = None) -> int | None:
@@ -102,7 +102,7 @@ class History:
             return None
         arguments.known_keys("value", [name], self.history)
         sign = -1 if arguments.choice("mode", mode or directions.guess(name), ("min", "max")) == "max" else 1
-        values = zip(self.history[name], self.epoch, strict=True)
+        values = zip(self._table[name], self.epoch, strict=True)
         return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
 
     def plot(self, path: StrPath | None = None) -> Any:
@@ -119,7 +119,7 @@ class History:
         epochs = [epoch + 1 for epoch in self.epoch]
         panels: dict[str, plots.Curves] = {}
         for name in sorted(self.history, key=lambda name: name == "learning_rate"):
-            panels.setdefault(name.removeprefix("val_"), {})[name] = (epochs, self.history[name])
+            panels.setdefault(name.removeprefix("val_"), {})[name] = (epochs, self._table[name])
         best = self.best_epoch()
         figure = plots.panels(panels, mark=None if best is None else ("best epoch", best + 1))
         if path is not None:
@@ -134,10 +134,15 @@ class History:
         """
         import pandas
 
-        return pandas.DataFrame(self.history, index=pandas.Index([e + 1 for e in self.epoch], name="epoch"))
+        return pandas.DataFrame(self._table, index=pandas.Index([e + 1 for e in self.epoch], name="epoch"))
+
+    @property
+    def _table(self) -> Columns:
+        """With one value for each epoch."""
+        return self.history
 
     def _cells(self) -> list[list[str]]:
-        names, columns = zip(*_columns(self), strict=True)
+        names, columns = zip(*_columns(self.epoch, self._table), strict=True)
         rows = [[str(epoch), *(f"{v:.4g}" for v in values)] for epoch, *values in zip(*columns, strict=True)]
         if len(rows) > 30:
             rows[10:-15] = [["..."] * len(names)]
@@ -182,7 +187,7 @@ class CsvFiles:
         self._done: dict[str, tuple[list[str], int, str]] = {}  # The names, the number of rows, and their text.
 
     def texts(self) -> dict[str, str]:
-        tables = {HISTORY_FILE: _columns(self.history)}
+        tables = {HISTORY_FILE: _columns(self.history.epoch, self.history.history)}
         tables[VALIDATIONS_FILE] = list(self.history.validations.items())
         return {file: self._text(file, columns) for file, columns in tables.items() if columns}
 
@@ -196,8 +201,8 @@ class CsvFiles:
         return text
 
 
-def _columns(history: History) -> list[tuple[str, Sequence[float]]]:
-    return [("epoch", [epoch + 1 for epoch in history.epoch]), *history.history.items()]
+def _columns(epochs: list[int], table: Columns) -> list[tuple[str, Sequence[float]]]:
+    return [("epoch", [epoch + 1 for epoch in epochs]), *table.items()]
 
 
 def _add_row(columns: Columns, length: int, row: Mapping[str, float]) -> None:

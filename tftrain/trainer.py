@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from tftrain import compat, config
-from tftrain.checkpoint import resuming, state
+from tftrain.checkpoint import restoring
 from tftrain.compat import keras
 from tftrain.compat.types import (
     Callback,
@@ -30,12 +29,12 @@ from tftrain.history import History
 from tftrain.loop import epochs as loop
 from tftrain.loop import evaluation, phase
 from tftrain.loop.open_run import OpenRun, Status
+from tftrain.run import spellings
 from tftrain.run.options import Options
 from tftrain.run.request import Request, Start
-from tftrain.storage import state_file, weights
-from tftrain.storage.folder import BEST, LAST
+from tftrain.storage import weights
 from tftrain.storage.saving import Saving
-from tftrain.support import arguments, urls
+from tftrain.support import arguments
 from tftrain.support.types import RateFunction, StrPath
 
 
@@ -69,7 +68,7 @@ class Trainer(Steps):
         regularize: Whether to add `model.losses` to the loss.
         accumulate: The number of batches for one update.
         freeze: `{layer or its name: the epoch from which it trains}`.
-        on_nan: Whether to `"raise"` on a batch that is not finite, or to `"skip"` it.
+        on_nan: Whether to `"raise"` on a batch that is not finite, to `"skip"` it, or to `"stop"` as a callback would.
         jit: `"auto"` chooses between XLA (`True`) and a plain graph (`False`). `"eager"` is for debugging.
         verbose: `"auto"` suits the terminal or notebook, `2` prints plain lines, and `0` nothing.
         log_every: The number of steps between two lines of `train.log`.
@@ -86,7 +85,7 @@ class Trainer(Steps):
     def __init__(
         self,
         model: Model,
-        loss: Losses,
+        loss: Losses = None,
         optimizer: Optimizer | str | None = None,
         *,
         metrics: MetricSpecs = (),
@@ -101,7 +100,7 @@ class Trainer(Steps):
         regularize: bool = True,
         accumulate: int = 1,
         freeze: Mapping[Layer | str, int] | None = None,
-        on_nan: Literal["raise", "skip"] = "raise",
+        on_nan: Literal["raise", "skip", "stop"] = "raise",
         jit: bool | Literal["auto", "eager"] = "auto",
         verbose: int | Literal["auto"] = "auto",
         log_every: int = 100,
@@ -115,7 +114,10 @@ class Trainer(Steps):
             accumulate=accumulate, freeze=freeze, on_nan=on_nan, jit=jit, verbose=verbose, log_every=log_every,
             tensorboard=tensorboard, profile=profile, read_ahead=read_ahead,
         )  # fmt: skip
-        if not isinstance(model, keras.Model):
+        self._set_up(model, loss, optimizer, options)
+
+    def _set_up(self, model: Model, loss: Losses, optimizer: Optimizer | str | None, options: Options) -> None:
+        if not compat.is_model(model):
             raise TypeError(
                 f"model must be a Keras model; got {arguments.describe(model)}. The order is model, loss, "
                 "optimizer. A model of tf_keras needs TF_USE_LEGACY_KERAS=1 set before TensorFlow is imported."
@@ -175,20 +177,26 @@ class Trainer(Steps):
         if optimizer is not None:
             learner.add_optimizer(name, optimizer)
 
+    @arguments.screened_by(spellings.refuse_those_of_keras)
     def fit(
         self,
         train: Data,
-        val: Data | None = None,
+        val: Data | float | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | Mapping[int, int] = 32,
-        shuffle: bool = True,
+        shuffle: bool | Literal["batches"] = True,
         steps: int | None = None,
         val_steps: int | None = None,
         val_every: int | None = None,
         max_steps: int | None = None,
         max_time: float | None = None,
         resume: bool | StrPath = True,
+        class_weight: Mapping[int, float] | None = None,
+        val_batch_size: int | None = None,
+        val_freq: int | Collection[int] = 1,
+        initial_epoch: int = 0,
+        restart: bool = True,
     ) -> History:
         """Trains until the first limit is reached, and returns the `History` of the whole run.
 
@@ -198,16 +206,21 @@ class Trainer(Steps):
         Args:
             train: Arrays `(x, y)`, a `tf.data.Dataset`, a `PyDataset`, an iterable of batches, or a function
                 `epoch -> one of those`.
-            val: Validation data of the same kinds.
+            val: Validation data of the same kinds, or the fraction of the arrays to hold out, from their end.
             epochs: The total for the run, with those of earlier calls.
             batch_size: For arrays. It may be `{first_epoch: size}`.
-            shuffle: Whether arrays get a new order each epoch.
+            shuffle: Whether arrays get a new order each epoch. `"batches"` also reorders a `PyDataset` or a list.
             steps: The batches of one epoch. By default they are all that the data has.
             val_steps: The batches of one validation.
             val_every: Also validate after every so many steps of the run.
             max_steps: The total of batches for the run.
             max_time: The seconds that this call may take.
             resume: `True` goes on, `False` starts over, and the path of a state goes back to it.
+            class_weight: `{class: weight}` for the training loss, also of masks and sequences. Other classes weigh 1.
+            val_batch_size: For validation arrays. By default it is `batch_size`.
+            val_freq: Validate after every so many epochs, or after those in a list, counted from 1.
+            initial_epoch: The epoch at which a new run begins.
+            restart: `False` lets finite data go on across epochs of `steps` batches, and end early with a warning.
 
         Example:
             history = trainer.fit(train, val, epochs=2, batch_size=16)
@@ -215,7 +228,8 @@ class Trainer(Steps):
         request = Request(
             train=train, val=val, epochs=epochs, batch_size=batch_size, shuffle=shuffle, steps=steps,
             val_steps=val_steps, val_every=val_every, max_steps=max_steps, max_time=max_time, resume=resume,
-            start=self._start_from,
+            class_weight=class_weight, val_batch_size=val_batch_size, val_freq=val_freq, initial_epoch=initial_epoch,
+            restart=restart, start=self._start_from,
         )  # fmt: skip
         if epochs is None and max_steps is None and max_time is None:
             raise ValueError("fit needs to know when to stop: pass epochs=, max_steps= or max_time=.")
@@ -223,18 +237,21 @@ class Trainer(Steps):
         loop.train(self._open_run, request)
         return self.history
 
+    @arguments.screened_by(spellings.refuse_those_of_keras)
     def fit_one_epoch(
         self,
         train: Data,
-        val: Data | None = None,
+        val: Data | float | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | Mapping[int, int] = 32,
-        shuffle: bool = True,
+        shuffle: bool | Literal["batches"] = True,
         steps: int | None = None,
         val_steps: int | None = None,
         val_every: int | None = None,
         resume: bool | StrPath = True,
+        class_weight: Mapping[int, float] | None = None,
+        val_batch_size: int | None = None,
     ) -> dict[str, float]:
         """Trains the run's next epoch, and returns its logs. With none left, it warns and returns the last one's.
 
@@ -242,6 +259,7 @@ class Trainer(Steps):
             train: As in `fit`, like `val`, `batch_size`, `shuffle`, `steps`, `val_steps` and `val_every`.
             epochs: The run's total, if it is known. Its last epoch fires `on_train_end`.
             resume: As in `fit`. It applies to the first call.
+            class_weight: As in `fit`, like `val_batch_size`.
 
         Example:
             with trainer:
@@ -251,25 +269,33 @@ class Trainer(Steps):
         request = Request(
             train=train, val=val, epochs=epochs, batch_size=batch_size, shuffle=shuffle, steps=steps,
             val_steps=val_steps, val_every=val_every, resume=self._open_run.status is not Status.CLOSED or resume,
-            start=self._start_from, one_epoch=True,
+            class_weight=class_weight, val_batch_size=val_batch_size, start=self._start_from, one_epoch=True,
         )  # fmt: skip
         polling, self._polling = self._polling, _Polling()
         if not loop.train(self._open_run, request) and self._open_run.progress.stopped:
             self._polling = _Polling(passed=polling.passed + polling.was_read)
         return self._open_run.last_logs()
 
-    def evaluate(self, data: Data, *, batch_size: int = 32, steps: int | None = None) -> dict[str, float]:
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        batch_size: int = 32,
+        steps: int | None = None,
+        callbacks: Callback | Sequence[Callback] = (),
+    ) -> dict[str, float]:
         """Returns the loss and the metrics of the model as it is now. It needs no optimizer, and disturbs no run.
 
         Args:
             data: Of any kind that `fit` takes.
             batch_size: For arrays.
             steps: The number of batches. By default they are all that the data has.
+            callbacks: They get the `on_test_*` hooks. The trainer's own do not.
 
         Example:
             print(trainer.evaluate(val)["loss"])
         """
-        return evaluation.evaluate(self._open_run, Request(train=data, batch_size=batch_size, steps=steps))
+        return evaluation.evaluate(self._open_run, Request(train=data, batch_size=batch_size, steps=steps), callbacks)
 
     def restore(self, which: StrPath = "best") -> None:
         """Loads weights into the model, and leaves the optimizers and the history as they are.
@@ -283,17 +309,8 @@ class Trainer(Steps):
             trainer.fit(train, val, epochs=2)
             trainer.restore("best")
         """
-        with self._weights_file(which) as path:
-            if path.suffix == state_file.SUFFIX:
-                state.restore_weights(self.model, state_file.Saved(path, state_file.read(path)), self._learner)
-            else:
-                weights.load_weights(self.model, path)
         run = self._open_run
-        run.final_weights.reset()
-        if which in ("best", "last") and run.status is Status.CLOSED and run.saver.folder:
-            with contextlib.suppress(CheckpointError):  # The weights are of use without a state.
-                if saved := run.saver.folder.newest_state():
-                    resuming.note_restored(run, saved)
+        restoring.restore(run, run.saver, which, is_open=run.status is not Status.CLOSED)
 
     def close(self) -> None:
         """Ends a run that `fit_one_epoch` drives: fires `on_train_end`, and frees the folder. So does leaving `with`.
@@ -356,19 +373,3 @@ class Trainer(Steps):
         if folder and self._open_run.status is Status.CLOSED and (saved := folder.newest_state()):
             return saved.state["progress"][name]
         return getattr(self._open_run.progress, name)
-
-    @contextlib.contextmanager
-    def _weights_file(self, which: StrPath) -> Iterator[Path]:
-        options, saver = self._open_run.options, self._open_run.saver
-        stem = {"best": BEST, "last": LAST}.get(which) if isinstance(which, str) else None
-        if stem and options.run_dir is None:
-            raise ValueError(f"restore({which!r}) needs the trainer's run_dir. Without one, pass a path.")
-        where = options.run_dir if stem else urls.location("which", which)
-        names = [(stem or BEST) + suffix for suffix in (options.saving.suffix, ".h5", weights.KERAS_SUFFIX)]
-        if stem and saver.own_folder and self._open_run.status is not Status.CLOSED:
-            where = saver.own_folder.path
-            if where / names[0] in saver.write_what_is_due():
-                raise CheckpointError(f"{where / names[0]} is out of date, because it cannot be replaced.")
-        with urls.local(where, *names) as path:
-            files = [path / name for name in names] if stem or path.is_dir() else [path]
-            yield next(filter(Path.exists, files), files[0])

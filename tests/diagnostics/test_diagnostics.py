@@ -25,6 +25,7 @@ from tests.helpers import (
     toy,
     trainer,
 )
+from tests.parity.kinds.differences import SHOWN_BY
 from tftrain import check, compat, find_lr
 from tftrain.support import plots
 
@@ -142,3 +143,40 @@ def test_find_lr_on_a_parabola():
     assert len(result.rates) < 19
     if plots.available():
         assert result.plot("rates.png").axes[0].get_xscale() == "log"
+
+
+def test_find_lr_takes_the_place_of_the_optimizers_own_schedule():
+    falling = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    results = [find_lr(trainer(optimizer=sgd(rate)), TOY, steps=20) for rate in (0.1, falling)]
+    assert results[0].losses == results[1].losses
+
+
+def test_a_step_that_keras_runs_otherwise_is_found():
+    class Doubled(keras.Sequential):
+        def make_train_function(self, force=False):
+            step = self.train_step
+            self.train_step = lambda data: step((2 * data[0], data[1]))
+            try:
+                return super().make_train_function(force)
+            finally:
+                self.make_train_function = lambda: self.train_function
+
+    model = classifier(kind=Doubled)
+    (finding,) = check(trainer(model, SPARSE, metrics=["top2"]), samples())
+    assert finding.kind == "keras"
+    assert re.search(r"loss is [\d.]+ at batch 1, and [\d.]+ in Keras.*the weight .*kernel", finding.message)
+    assert not compat.compilation(model)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "Sparse gradients")) for name in SHOWN_BY]
+)
+def test_a_deliberate_difference_is_no_finding(name):
+    for build in SHOWN_BY[name]:
+        setup = build()
+        if setup.loss is None or build.__name__ == "a_step_of_its_own":
+            setup.model.compile(setup.optimizer, setup.loss, metrics=setup.metrics)
+            fit = tftrain.Trainer(setup.model, jit=False)
+        else:
+            fit = trainer(setup.model, setup.loss, setup.optimizer, metrics=setup.metrics, **setup.options)
+        assert [finding for finding in check(fit, setup.train) if finding.kind == "keras"] == []

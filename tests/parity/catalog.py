@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 from tests.parity.kinds import combinations, differences, layers, losses, metrics, optimizers, weight_rules
+from tests.parity.records import Way
 from tests.parity.skips import EAGER_ONLY, skip_for
 
 KINDS = (
@@ -34,8 +35,15 @@ def in_reach(kind, pack):
     return pack
 
 
+def also_through_fit(kind, pack):
+    """The combinations draw their own way in, and `tftrain.fit` has no differences in what is not compiled."""
+    if kind is combinations.KIND or (kind is differences.KIND and pack.cases[0].name in differences.OF_TRAINER_ALONE):
+        return pack
+    return replace(pack, ways=(*pack.ways, Way("fit", "eager", compiled=True)))
+
+
 def packs(kind):
     """Each pack, and whether it is in the quick sample."""
-    found = [in_reach(kind, pack) for pack in kind.pack(kept(kind))]
+    found = [in_reach(kind, also_through_fit(kind, pack)) for pack in kind.pack(kept(kind))]
     quick = random.Random(kind.name).sample(found, kind.quick)
     return [(pack, pack in quick) for pack in found]

@@ -115,6 +115,9 @@ def drive(setup, way, run_dir, **limits):
             return trainer.fit(
                 setup.train, setup.val, epochs=setup.epochs, shuffle=False, steps=setup.steps, **limits
             ).history
+    if way.entry == "fit":
+        options |= {"validation_data": dataset(setup.val), "shuffle": False, "run_dir": run_dir, **limits}
+        return tftrain.fit(model, dataset(setup.train), epochs=setup.epochs, **options).history
     if way.entry == "fit_one_epoch":
         # Without `unpack`, the classic loop takes a batch's third item for file names.
         options |= {"save_dir": run_dir, "shuffle": False, "unpack": tuple, **limits}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests import test_keras_fit
 from tests.helpers import ROOT
 from tests.parity import catalog, options, runs, skips, subjects
 from tests.parity.differences import ALLOWANCES
@@ -19,7 +20,8 @@ from tftrain.compat import keras
 def test_the_allowances_are_the_manuals_table():
     table = (ROOT / "docs" / "differences.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| *\*\*(.+?)\*\* *\|", table, re.MULTILINE)
-    assert sorted(rows) == sorted(ALLOWANCES) == sorted(differences.SHOWN_BY)
+    assert sorted(ALLOWANCES) == sorted(differences.SHOWN_BY)
+    assert sorted(rows) == sorted([*ALLOWANCES, *test_keras_fit.DIFFERENCES])
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tftrain.data.workers import Workers
 from tftrain.errors import CheckpointError
 from tftrain.history import CsvFiles
 from tftrain.reporting.reporter import Reporter
-from tftrain.run.request import Request, Start
+from tftrain.run.request import Request
 from tftrain.run.run import Run
 from tftrain.storage import atomic, state_file, weights
 from tftrain.storage.folder import BEST, RunFolder
@@ -55,14 +55,15 @@ def find(folder: RunFolder | None, request: Request) -> Saved | None:
     return saved if saved and start.epoch >= saved.state["progress"]["epoch"] else None
 
 
-def begin(run: Run, saver: Saver, reporter: Reporter, start: Start) -> None:
+def begin(run: Run, saver: Saver, reporter: Reporter, request: Request) -> None:
+    start = request.start
     if start.pretrained is not None:
         weights.load_weights(run.model, **start.pretrained)
     if (folder := saver.own_folder) and folder.has_files_of_a_run() and not folder.is_unsaved_start():
         _set_aside(folder, reporter, "Starting over")
     with saver.collecting():
         saver.add_index()
-    run.start(start.epoch or 0)
+    run.start(start.epoch or request.initial_epoch)
 
 
 def continue_history(run: Run, reporter: Reporter, saved: Saved) -> None:

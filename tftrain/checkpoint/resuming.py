@@ -43,7 +43,7 @@ def note_restored(run: Run, saved: Saved) -> None:
 def pass_through(run: Run, saved: Saved, request: Request) -> None:
     """For a call that later ones have followed. The script may look at the model, but the next call loads anew."""
     state.restore_records(run, saved.state)
-    names = run.progress.files.get((request.epochs or 0) - 1)
+    names = run.progress.files.get(min(request.epochs or 0, request.reached(run.progress)[0]) - 1)
     with contextlib.suppress(CheckpointError):  # The script may add weights on its way, and a file may have gone.
         state.restore_weights(run.model, saved)
         if names:
@@ -60,7 +60,7 @@ def resume(run: Run, reporter: Reporter, saved: Saved, request: Request) -> None
         has_run = notes(owner, keep=False).left_at.get(str(run.options.run_dir)) == (progress.step, progress.epoch)
         return (has_run or (owner is run.model and start.has_weights)) and progress.ended and not begun
 
-    freezing.apply(run.frozen, progress.epoch - (not progress.begun))
+    freezing.apply(run.frozen, progress.epoch - request.call.shift - (not progress.begun))
     changes, given_rate = run.settings.resume(saved.state["settings"]), learner.rate.read()
     new_stage, fresh = _stage(run, saved, start, changes)
     fresh |= start.epoch is None and keeps(run.model) and not state.has_same_optimizers(run, saved.state)
@@ -77,7 +77,7 @@ def resume(run: Run, reporter: Reporter, saved: Saved, request: Request) -> None
     where = request.chosen_state or f"{run.options.run_dir}/state/{saved.path.name}"
     stage = f" A new phase begins, with {'a fresh' if fresh else 'the same'} optimizer." * (fresh or new_stage)
     as_it_is = " The model comes from that run, and is taken as it is now." * (keeps(run.model) and start.epoch is None)
-    reporter.say(f"Resuming at epoch {progress.epoch + 1}{within}, from {where}.{stage}{as_it_is}")
+    reporter.say(f"Resuming at epoch {progress.epoch - request.call.shift + 1}{within}, from {where}.{stage}{as_it_is}")
 
     run.hyperparameters.reset(known=False)
     if (hyper := saved.state["hyperparameters"]) is not None:

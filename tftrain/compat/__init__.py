@@ -1,10 +1,13 @@
 """Every difference between Keras 2 and 3, and every use of a private name of Keras or TensorFlow."""
 
 # isort: off
-from tftrain.compat.callbacks import CALLBACK_FIELDS, overrides_hook, running_metrics, settle_mode
+from tftrain.compat.callbacks import CALLBACK_FIELDS, backup_settings, overrides_hook, running_metrics, settle_mode
+from tftrain.compat.compiling import (
+    compilation, compiled_jit, compiled_settings, compiled_twin, show_in_compiled_metrics, trainable_as_compiled,
+)  # fmt: skip
 from tftrain.compat.graphs import (
     autograph, dataset_stages, iterator_state, needs_xla_trace, ops_are_deterministic, set_iterator_state,
-    shuffle_buffer_bytes, without_last_prefetch, written_handles, uses_onednn,
+    shuffle_buffer_bytes, without_last_prefetch, written_handles, uses_onednn, undistributed,
 )  # fmt: skip
 from tftrain.compat.lookups import get_lookup, lookup_layers, set_lookup
 from tftrain.compat.losses import (
@@ -13,7 +16,7 @@ from tftrain.compat.losses import (
 )  # fmt: skip
 from tftrain.compat.metrics import copy_metric, layer_metrics, loss_trackers, metric_mode, users_attributes
 from tftrain.compat.models import (
-    BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, compilation, compiled_settings,
+    BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, is_model,
     finalize_state, forget_traces, is_built, learned_weights, model_loss, module_weights, overrides, own_weights,
     penalised_weights, preprocessor, set_trainable_alone, stable_weights, strategy_of, untracked_variables,
     variable_weights, weights_to_unfreeze, LOOKUPS, why_keras_avoids_xla,

@@ -32,6 +32,12 @@ def overrides_hook(callback: Callback, hook: str) -> bool:
     return type(callback) is not keras.callbacks.TerminateOnNaN or hook in vars(callback)
 
 
+def backup_settings(callback: Callback) -> tuple[str, int | None, bool]:
+    """A `BackupAndRestore`'s folder, the steps between its saves, and whether it deletes them in the end."""
+    every = getattr(callback, "save_freq", None)
+    return str(callback.backup_dir), None if every == "epoch" else every, getattr(callback, "delete_checkpoint", True)
+
+
 def settle_mode(callback: Callback, mode: str | None) -> bool:
     """Tell a Keras callback in "auto" mode its direction. False if it needs one and there is none."""
     if getattr(callback, "mode", "auto") != "auto":

@@ -30,6 +30,16 @@ def dataset_stages(dataset: tf.data.Dataset) -> Iterator[tuple[str, bool, list[A
         yield from dataset_stages(source)
 
 
+def undistributed(dataset: tf.distribute.DistributedDataset) -> tf.data.Dataset:
+    """What was given to `experimental_distribute_dataset`."""
+    if (original := getattr(dataset, "_original_dataset", None)) is None:
+        raise ValueError(
+            "A dataset from distribute_datasets_from_function has batches for single replicas. Pass a "
+            "tf.data.Dataset of global batches, which tftrain splits itself."
+        )
+    return original
+
+
 def without_last_prefetch(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset._inputs()[0] if type(dataset).__name__.lstrip("_") == "PrefetchDataset" else dataset
 

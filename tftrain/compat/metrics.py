@@ -30,10 +30,10 @@ def layer_metrics(model: Model) -> list[Any]:
     return [metric for metric in model.metrics if id(metric) not in compiled]
 
 
-def copy_metric(metric: Metric) -> Any:
+def copy_metric(metric: Metric, name: str | None = None) -> Any:
     """The same metric with variables of its own. `from_config` would lose what `get_config` leaves out."""
     twin = metric.__new__(type(metric))
-    keras.metrics.Metric.__init__(twin, name=metric.name, dtype=metric.dtype)
+    keras.metrics.Metric.__init__(twin, name=name or metric.name, dtype=metric.dtype)
     copied: dict[int, Any] = {}
 
     def copy(value: Any) -> Any:
@@ -49,8 +49,8 @@ def copy_metric(metric: Metric) -> Any:
             return (list if isinstance(value, list) else tuple)(map(copy, value))
         return copied.get(id(value), value.copy() if isinstance(value, np.ndarray) else value)
 
-    for name, value in users_attributes(metric).items():
-        setattr(twin, name, copy(value))
+    for attribute, value in users_attributes(metric).items():
+        setattr(twin, attribute, copy(value))
     return twin
 
 

@@ -1,4 +1,4 @@
-"""Models and layers: their weights, what is frozen, and what they were compiled with."""
+"""Models and layers: their weights, what is frozen, and their own methods."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -39,8 +39,17 @@ CONFIGURABLE = (
 )
 
 
+def is_model(value: object) -> bool:
+    """Keras 3 also makes one of a layer, by mixing in the class that has `compile` and `fit`."""
+    return isinstance(value, keras.layers.Layer) and hasattr(value, "compile") and hasattr(value, "fit")
+
+
 def all_layers(model: Model) -> list[Any]:
     return list(model._flatten_layers())
+
+
+def _children(layer: Layer) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def learned_weights(layer: Layer) -> list[Any]:
@@ -66,7 +75,7 @@ def stable_weights(layer: Layer) -> list[Any]:
     def visit(current: Layer) -> None:
         if not isinstance(current, keras.metrics.Metric):
             found.update({id(weight): weight for weight in (*own_weights(current), *module_weights(current))})
-            for child in current._flatten_layers(include_self=False, recursive=False):
+            for child in _children(current):
                 visit(child)
 
     visit(layer)
@@ -140,7 +149,9 @@ def forget_traces(model: Model) -> None:
 
 
 def is_built(model: Model) -> bool:
-    return bool(model.built) and (not KERAS_3 or all(layer.built for layer in model.layers))
+    return bool(model.built) and (
+        not KERAS_3 or all(layer.built for layer in getattr(model, "layers", _children(model)))
+    )
 
 
 def overrides(model: Model, method: str, base: type = keras.Model) -> bool:
@@ -161,23 +172,6 @@ def bypassed_methods(model: Model) -> list[str]:
         if method in vars(model) or not (is_stock(owner) or "preprocess_samples" in vars(owner)):
             found.append(method)
     return found
-
-
-def compilation(model: Model) -> Any:
-    """An object that each call of `compile` replaces, or None."""
-    return getattr(model, "_compile_config" if KERAS_3 else "compiled_loss", None)
-
-
-def compiled_settings(model: Model) -> dict[str, Any]:
-    """The loss, loss weights and metrics that were given to `compile`."""
-    losses = getattr(model, "_compile_loss" if KERAS_3 else "compiled_loss", None)
-    metrics = getattr(model, "_compile_metrics" if KERAS_3 else "compiled_metrics", None)
-    return {
-        "loss": getattr(losses, "_user_loss" if KERAS_3 else "_user_losses", None),
-        "loss_weights": getattr(losses, "_user_loss_weights", None),
-        "metrics": getattr(metrics, "_user_metrics", None),
-        "weighted_metrics": getattr(metrics, "_user_weighted_metrics", None),
-    }
 
 
 def model_loss(

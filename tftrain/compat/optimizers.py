@@ -208,9 +208,9 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
     return twin
 
 
-def unused_copy(optimizer: Optimizer) -> Any:
-    """At the same rate, and within a `LossScaleOptimizer` if it is."""
-    twin = clone_optimizer(inner_optimizer(optimizer), same_rate=True)
+def unused_copy(optimizer: Optimizer, same_rate: bool = True) -> Any:
+    """Within a `LossScaleOptimizer` if it is."""
+    twin = clone_optimizer(inner_optimizer(optimizer), same_rate)
     return twin if inner_optimizer(optimizer) is optimizer else keras.mixed_precision.LossScaleOptimizer(twin)
 
 

@@ -226,8 +226,8 @@ class Feed:
     def _read_one(self) -> None:
         try:
             batch = next(self._batches, None)
-            if batch is None and (self._read <= 0 or self._read < (self.source.reading.steps or 0)):
-                raise self.source.too_short(self._read)
+            if batch is None:
+                self.source.check_end(self._read)
             if batch is not None and self._read + 1 == self._skip and self._expected_checksum is not None:
                 self.replay_differs = checksum(batch.leaves) != self._expected_checksum
             full = self._store(batch)

@@ -5,16 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tftrain import compat
 from tftrain.data import batches, loading
+from tftrain.data.arrays import Arrays
 from tftrain.data.batches import Batch
 from tftrain.data.loader_state import Snapshot
 from tftrain.data.seeds import borrowed_globals, derive
 from tftrain.data.sources import Reading, Source
-from tftrain.errors import DataError
-from tftrain.support.arguments import describe
 from tftrain.support.notes import notes
 
 
@@ -27,7 +25,6 @@ class IndexedSource(Source):
         super().__init__(data, reading)
         self.endless = self.size() is None
         self.in_background &= reading.workers.count == 1  # Workers exchange batches on the main thread.
-        self.offset = 0  # In endless data, of the pass's first batch.
         self._pool: loading.Pool | None = None
 
     def size(self) -> int | None:
@@ -35,7 +32,10 @@ class IndexedSource(Source):
 
     def read(self, start: int) -> Iterator[Batch]:
         reading, workers, stop = self.reading, self.reading.workers, self.length()
-        positions = itertools.islice(itertools.count(self.offset), start + workers.index, stop, workers.count)
+        positions: Iterator[int] = itertools.count(self.offset)
+        positions = itertools.islice(positions, start + workers.index, stop, workers.count)
+        if reading.shuffle == "batches" and (size := self.size()):
+            positions = map(_order(reading, size).tolist().__getitem__, positions)
         keys = reading.role, reading.epoch
         items: Iterator[Any] = (loading.load(self.data, position, reading.seeds, keys) for position in positions)
         if loading.worker_count(self.data) > 1:
@@ -67,7 +67,8 @@ class IndexedSource(Source):
         return 0
 
     def reshuffles(self) -> bool:
-        return not compat.is_stock(getattr(self.data, "on_epoch_end", compat.keras.Model))
+        has_hook = not compat.is_stock(getattr(self.data, "on_epoch_end", compat.keras.Model))
+        return has_hook or self.reading.shuffle == "batches"
 
     def finish(self, complete: bool) -> None:
         if complete and hasattr(self.data, "on_epoch_end"):
@@ -104,60 +105,36 @@ class ArraySource(Source):
 
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(data, reading)
-        self._arrays: list[Any] = []
-        self._layout = batches.flatten(data, self._arrays, lambda value: _sliceable(value, reading.role))
-        lengths = [int(array.shape[0]) for array in self._arrays]
-        if len(set(lengths)) != 1:
-            raise DataError(f"The arrays of {reading.role} must have one length; their lengths are {lengths}.")
-        self._samples = lengths[0]
+        self._arrays = Arrays(data, reading.role)
+        self._samples = len(self._arrays)
 
     def size(self) -> int:
         return -(-self._samples // self.reading.batch_size)
 
     def reshuffles(self) -> bool:
-        return self.reading.shuffle
+        return bool(self.reading.shuffle)
 
     def read(self, start: int) -> Iterator[Batch]:
         reading, size = self.reading, self.reading.batch_size
-        generator = np.random.RandomState(derive(reading.seeds.numpy, reading.role, reading.epoch))
-        order = generator.permutation(self._samples) if reading.shuffle else None
-        for position in range(start, self.length() or 0):
+        order = _order(reading, self._samples) if reading.shuffle else None
+        for position in range(self.offset + start, self.offset + (self.length() or 0)):
             first = position * size
             samples = min(size, self._samples - first)
             own = reading.workers.rows(samples)
             rows = slice(first + own.start, first + own.stop)
             if reading.format.transforms:
                 self._seed(position, own.start)
-            item = self._rows(rows if order is None else order[rows])
+            item = self._arrays[rows if order is None else order[rows]]
             yield reading.format(item, samples if reading.workers.count > 1 else None)
 
     def _items(self) -> Iterable[Any]:
-        return [self._rows(slice(0, self.reading.batch_size))]
+        return [self._arrays[: self.reading.batch_size]]
 
     def checksum(self) -> int | None:
         rows = slice(0, self._samples, -(-self._samples // 64))
-        in_memory = [array[rows] for array in self._arrays if type(array) is np.ndarray]
+        in_memory = [array[rows] for array in self._arrays.leaves if type(array) is np.ndarray]
         return batches.checksum(in_memory) if in_memory else None
 
-    def _rows(self, rows: Any) -> Any:
-        return batches.rebuild(self._layout, iter([_index(array, rows) for array in self._arrays]))
 
-
-def _sliceable(value: Any, role: str) -> Any:
-    if hasattr(value, "tocsr"):
-        return value.tocsr()
-    # An array on disk, such as HDF5's or Zarr's, stays there.
-    on_disk = hasattr(value, "chunks") and hasattr(value, "shape")
-    array = value if on_disk else batches.as_leaf(value)
-    if isinstance(array, tf.SparseTensor) or len(array.shape) == 0:
-        raise DataError(f"{role} holds {describe(value)}, which cannot be cut into batches. Pass arrays.")
-    return array
-
-
-def _index(array: Any, rows: Any) -> Any:
-    if isinstance(rows, slice) or type(array) is np.ndarray or hasattr(array, "tocsr"):
-        return array[rows]
-    if isinstance(array, tf.RaggedTensor):
-        return tf.gather(array, rows)
-    ascending = np.argsort(rows)  # HDF5 takes rows only in order.
-    return np.asarray(array[rows[ascending]])[np.argsort(ascending)]
+def _order(reading: Reading, size: int) -> np.ndarray:
+    return np.random.RandomState(derive(reading.seeds.numpy, reading.role, reading.epoch)).permutation(size)

@@ -14,8 +14,12 @@ from tftrain.errors import DataError
 from tftrain.support.arguments import describe
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return hasattr(value, "shape") and not isinstance(value, tf.data.Dataset)
+
+
+def are_arrays(data: Any) -> bool:
+    return isinstance(data, (tuple, Mapping)) or is_array(data)
 
 
 def is_function(data: Any) -> bool:
@@ -26,9 +30,11 @@ def open_source(data: Any, reading: Reading) -> Source:
     """The source for one pass over `data`."""
     if is_function(data):
         data = _call(data, reading)
+    if isinstance(data, tf.distribute.DistributedDataset):  # The steps split each batch themselves.
+        data = compat.undistributed(data)
     if isinstance(data, list) and reading.format.needs_targets and 2 <= len(data) <= 3:
-        data = tuple(data) if _is_array(data[-1]) else data  # [x, y] for (x, y).
-    if isinstance(data, (tuple, Mapping)) or _is_array(data):
+        data = tuple(data) if is_array(data[-1]) else data  # [x, y] for (x, y).
+    if are_arrays(data):
         return ArraySource(data, reading)
     if isinstance(data, tf.data.Dataset):
         return DatasetSource(data, reading)

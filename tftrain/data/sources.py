@@ -33,8 +33,10 @@ class Reading:
     workers: Workers
     epoch: int = 0
     batch_size: int = 32
-    shuffle: bool = False
+    shuffle: bool | str = False
     steps: int | None = None
+    may_end_early: bool = False  # Before `steps`.
+    may_be_empty: bool = False
     read_ahead: bool = True
     snapshots: bool = False  # Whether to take one after each batch.
 
@@ -47,6 +49,7 @@ class Source:
     def __init__(self, data: Any, reading: Reading) -> None:
         self.data, self.reading, self.in_background = data, reading, reading.read_ahead
         self.endless = _length(data) > _AS_GOOD_AS_ENDLESS
+        self.offset = 0  # Of the pass's first batch, in data that goes on from epoch to epoch.
         self.snapshots = Snapshots(data)
         self._unfinished: Iterator[Any] | None = None
         self._restored: tuple[int, Any] | None = None  # The batches that it has given, and the global generators.
@@ -60,9 +63,20 @@ class Source:
         size, reading = self.size(), self.reading
         if size == 0:
             raise DataError(f"{reading.role} has no batches. Is it smaller than one batch?")
-        if reading.steps is not None and size is not None and size < reading.steps:
-            raise self.too_short(size)
-        return size if reading.steps is None else reading.steps
+        if size is None or reading.steps is None:
+            return size or reading.steps
+        self.check_end(size)
+        return min(reading.steps, size - self.offset)
+
+    def check_end(self, batches: int) -> None:
+        """Raises if the data must not end after so many."""
+        reading = self.reading
+        if not (batches > 0 or reading.may_be_empty) or (batches < (reading.steps or 0) and not reading.may_end_early):
+            raise self.too_short(batches)
+
+    def goes_on(self) -> bool:
+        """Whether there are batches after this pass's."""
+        return self.endless or self.offset + (self.length() or 0) < (self.size() or 0)
 
     def read(self, start: int) -> Iterator[Batch]:
         """The pass's batches from `start` on; those before it too, where the source `replays`."""

@@ -1,4 +1,4 @@
-"""Training data of unknown length, read `steps` batches an epoch: endless data goes on, and finite data restarts."""
+"""Training data that can only be read from the front, and goes on from epoch to epoch, `steps` batches at a time."""
 
 import collections
 import copy
@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 
 class Stream(Source):
-    """One iterator over `source` that outlives the epoch."""
+    """One iterator over `source` that outlives the epoch, unless the data turns out to be finite."""
 
     def __init__(self, source: Source, place: Place | None = None) -> None:
         super().__init__(source.data, source.reading)
@@ -38,12 +38,15 @@ class Stream(Source):
         self._handed, self._is_restored = 0, False
         self._globals: Any = None  # Of the random generators, as the last epoch left them.
 
-    def size(self) -> None:
+    def size(self) -> int | None:
         return None
 
     @property
     def passes(self) -> int:
         return self._passes if self.left_over is None else self._source.passes
+
+    def goes_on(self) -> bool:
+        return self.endless
 
     def reshuffles(self) -> bool:
         return self._source.reshuffles()
@@ -147,3 +150,29 @@ class Stream(Source):
             self._ahead.append(Batch(batch.form, list(map(copy.copy, batch.leaves))))  # A loader may refill its arrays.
             size += sum(getattr(leaf, "nbytes", 0) for leaf in batch.leaves)
         return True
+
+
+class FiniteStream(Stream):
+    """Finite data goes on too. Its end cuts an epoch short, and the next epoch gets a new stream."""
+
+    def __init__(self, source: Source, place: Place | None = None) -> None:
+        super().__init__(source, place)
+        self.endless, self.offset, self._has_ended = True, self.place.batches, False
+
+    def size(self) -> int | None:
+        return self._source.size()
+
+    def move_to(self, place: Place, reading: Reading) -> None:
+        super().move_to(place, reading)
+        self.offset = place.batches
+
+    def finish(self, complete: bool) -> None:
+        super().finish(complete)
+        if complete and (self._has_ended or self.offset + (self.length() or 0) == self.size()):
+            self.endless, self.left_over = False, 0
+            if not self._has_ended and self._iterator is not None:
+                self._next()  # The code after a loader's last `yield` may reshuffle it.
+
+    def _starts_over(self) -> bool:
+        self._has_ended = True
+        return False

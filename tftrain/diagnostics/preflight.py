@@ -19,7 +19,7 @@ from tftrain.data import batches, loading, sources
 from tftrain.data.indexed import IndexedSource
 from tftrain.data.loader_state import has_state
 from tftrain.data.sources import Source
-from tftrain.diagnostics import targets
+from tftrain.diagnostics import against_keras, targets
 from tftrain.diagnostics.scratch import Scratch, latest_loss_reader, read, scratch
 from tftrain.engine.stash import Stash
 from tftrain.errors import NonFiniteError
@@ -81,6 +81,7 @@ def _problems(trial: Scratch, train: Data, val: Data | None) -> Iterator[targets
         yield from targets.problems(learner, sample[0][0], _targets(source, sample))
         step_seconds = yield from _learning(trial, sample[0])
         yield from _resuming(trial, sample)
+        yield from against_keras.problems(trial, sample)
     except Exception as error:
         yield "train_step", f"A training step fails: {_brief(error)}", mend
         return

@@ -14,7 +14,7 @@ from tftrain.compat.types import Tensors, Variable
 from tftrain.data import batches
 from tftrain.data.batches import Batch, Shape
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import metrics, outputs, ranges, steps, watch
+from tftrain.engine import class_weights, metrics, outputs, ranges, steps, watch
 from tftrain.engine.learner import Learner, unique
 from tftrain.engine.loss import Term
 from tftrain.engine.outputs import Outputs
@@ -56,6 +56,7 @@ class Forward:
         self.sparse_numbers = 0  # In the variables whose gradients are sparse.
         self.variables: list[Variable] = []  # All that the trace reads or writes.
         self.without_gradient: list[str] = []
+        self.seen: Any = None  # The specs of the targets and the outputs that the metrics get.
         self._offered: list[Handover] = []
         self._logged: dict[str, Any] = {}
         self.graph: Any = None
@@ -129,6 +130,8 @@ class Forward:
             updater.trained = unique(v for owner, trained, _ in self.updates if owner is updater for v in trained)
         if self.own_step and self.training and "" in learner.updaters:
             learner.build_optimizer(learner.updaters[""], [])
+        if self.training and not self.own_step and not self._offered:
+            warn("The model has no trainable weights, so training will not change them.")
         if self.without_gradient:
             warn(f"These weights get no gradient, and will not change: {', '.join(self.without_gradient)}.")
 
@@ -162,6 +165,7 @@ class Forward:
         finally:
             steps.current.context = None
         gradients, weights = self._note_updates(context)
+        self.seen = tf.nest.map_structure(_spec, context.for_metrics[0][:2]) if context.for_metrics else None
         named = Outputs(learner.model, context.prediction)
         paths = [] if context.prediction is None else named.paths
         probes = {f"the model's output {named.name(path)!r}": named[path] for path in paths}
@@ -186,6 +190,8 @@ class Forward:
     def _call_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
         learner = self._learner
         name = "train_step" if self.training else "val_step"
+        if self.training and learner.class_weight:
+            sample_weight = class_weights.sample_weights(learner.class_weight, learner.model, x, y, sample_weight)
         if self.own_step:
             step = learner.model.train_step if self.training else learner.model.test_step
             returned = compat.autograph(step)(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
@@ -245,7 +251,7 @@ class Forward:
         self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]
         if context.updates and not self.training:
             raise ValueError("val_step must not hand over gradients.")
-        if self.training and not self.own_step and not self.updates:
+        if self.training and not (self.own_step or self.updates or context.has_nothing_to_train):
             raise ValueError(
                 "train_step handed over no gradient. Call self.minimize(tape, loss), with a loss that depends "
                 "on the variables, and do not call the optimizer yourself."
@@ -296,6 +302,10 @@ class Forward:
         for variable in changeable():
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
         return changeable()
+
+
+def _spec(value: Any) -> Any:
+    return tf.type_spec_from_value(value) if tf.is_tensor(value) else None
 
 
 def probe(values: Any) -> Any:

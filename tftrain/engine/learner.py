@@ -27,6 +27,7 @@ class Objective(NamedTuple):
     loss_weights: Any
     regularize: bool
     accumulate: int
+    like_keras: bool
 
 
 class Learner:
@@ -38,6 +39,7 @@ class Learner:
         self.models: dict[str, Any] = {"": self.model}
         self.variables: dict[str, Variable] = {}  # Registered on their own.
         self.updaters: dict[str, Updater] = {}
+        self.class_weight: dict[int, float] | None = None
         self.replicas.follow(self.weights())
         self.watcher = Watcher(self._watched)
         self._no_rate = Rate()
@@ -80,8 +82,8 @@ class Learner:
         return self.updaters[""].rate if "" in self.updaters else self._no_rate
 
     def add_optimizer(self, name: str, optimizer: Optimizer) -> None:
-        half_precision = self.uses_float16() and not (name == "" and self.uses_models_step(training=True))
-        self.updaters[name] = Updater(optimizer, self.replicas, half_precision)
+        is_left_alone = name == "" and (self.objective.like_keras or self.uses_models_step(training=True))
+        self.updaters[name] = Updater(optimizer, self.replicas, self.uses_float16() and not is_left_alone)
 
     def require_optimizer(self) -> None:
         if not self.updaters and not self.uses_models_step(training=True):
@@ -210,7 +212,7 @@ class Learner:
     def _watched(self) -> list[Any]:
         """Everything from which a compiled loop can read a Python value."""
         optimizers = [(updater.given, len(updater.groups)) for updater in self.updaters.values()]
-        settings = self.regularizes, self.rate.every_step, list(self.metrics.objects().values())
+        settings = self.regularizes, self.class_weight, self.rate.every_step, list(self.metrics.objects().values())
         return [self.read_by_steps(), optimizers, self.metrics.given, settings]
 
     def _set_metrics(self, given: dict[str, Any], compiled: list[str]) -> None:

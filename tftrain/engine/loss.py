@@ -159,7 +159,7 @@ def _term(values: Tensor, y: Tensor, prediction: Tensor, weight: Tensor, shard: 
     """Of the values that a plain function has returned."""
     if isinstance(values, tf.RaggedTensor):
         values = tf.reduce_mean(values, axis=list(range(1, values.shape.rank)))
-    if not tf.is_tensor(values) and not isinstance(values, float):
+    if not tf.is_tensor(values) and not isinstance(values, (int, float)):
         raise TypeError(f"The loss must return a tensor; it returned {arguments.describe(values)}.")
     values = tf.convert_to_tensor(values)
     if values.shape.rank == 0 and weight is not None:

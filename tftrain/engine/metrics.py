@@ -26,6 +26,7 @@ class _Entry(NamedTuple):
     metric: Any
     function: Any
     weighted: bool
+    own_name: str  # Without that of the output.
     as_given: bool  # A function of the user's, which gets its arguments untouched.
 
 
@@ -36,6 +37,7 @@ class Metrics:
         self.given = {what: _checked(metrics) for what, metrics in given.items()}
         self.wanted = any(spec is not None for spec in tf.nest.flatten(self.given))
         self._entries: list[_Entry] = []
+        self._paths: list[Path] = []
 
     def update(self, y: Tensor, prediction: Tensor, sample_weight: Tensor, masks: Sequence[Any]) -> None:
         named = Outputs(self._model, prediction)
@@ -43,7 +45,7 @@ class Metrics:
             compat.with_mask(named[path], mask)  # Joining the replicas' predictions has lost them.
         if not self._entries:
             with tf.init_scope(), compat.plain_variables():
-                self._entries = self._build(y, named)
+                self._entries, self._paths = self._build(y, named), named.paths
         for entry in self._entries:
             target, output, weight = y, prediction, sample_weight if entry.weighted else None
             if entry.output is not None:
@@ -55,6 +57,15 @@ class Metrics:
 
     def objects(self) -> dict[str, Any]:
         return {entry.name: entry.metric for entry in self._entries}
+
+    def for_compile(self, what: str) -> list[Any]:
+        """A list for each output, without the functions that Keras would call otherwise."""
+        own = [e for e in self._entries if e.weighted == (what == "weighted_metrics") and not e.as_given]
+        lists = [
+            [e.function or compat.copy_metric(e.metric, e.own_name) for e in own if e.output == path]
+            for path in self._paths
+        ]
+        return lists[0] if len(lists) == 1 else lists
 
     def mode(self, name: str) -> str | None:
         """Whether a logged value is best at its "min" or "max", if that can be told."""
@@ -84,8 +95,10 @@ class Metrics:
                     metric = compat.copy_metric(metric)
                 metric.reset_state()
                 prefix = f"{named.name(output)}_" if output is not None and len(named.paths) > 1 else ""
+                if what in self._compiled and not compat.KERAS_3:  # Its own steps add the prefix to the object's name.
+                    own_name = own_name.removeprefix(prefix)
                 name = self._free_name(what, prefix, own_name, [entry.name for entry in entries])
-                entries.append(_Entry(name, output, metric, function, what == "weighted_metrics", as_given))
+                entries.append(_Entry(name, output, metric, function, what == "weighted_metrics", own_name, as_given))
         return entries
 
     def _assign(self, what: str, named: Outputs) -> list[tuple[Path | None, Any]]:

@@ -109,9 +109,12 @@ def examples(y: Tensor, prediction: Tensor, samples: Tensor) -> Any:
 
 def would_broadcast(y: Tensor, prediction: Tensor) -> bool:
     """As targets (N,) and predictions (N, 1) do, to (N, N)."""
-    if not isinstance(y, tf.Tensor) or not isinstance(prediction, tf.Tensor):
-        return False
-    short, long = sorted((y.shape, prediction.shape), key=lambda shape: shape.rank or 0)
+    are_dense = isinstance(y, tf.Tensor) and isinstance(prediction, tf.Tensor)
+    return are_dense and shapes_would_broadcast(y.shape, prediction.shape)
+
+
+def shapes_would_broadcast(*shapes: tf.TensorShape) -> bool:
+    short, long = sorted(shapes, key=lambda shape: shape.rank or 0)
     return bool(short.rank) and long.rank == short.rank + 1 and long[-1] == 1
 
 

@@ -92,7 +92,7 @@ class Runner:
             records, results = self._decide(chunk, dispatch, records)
         for index in np.flatnonzero(records[:, guard.STATUS] == guard.OUT_OF_RANGE):
             lookup = self.forward.lookups[int(records[index, guard.CULPRIT])]
-            raise ranges.error(lookup, dispatch.step + (index + 1) * self._training)
+            raise ranges.error(lookup, dispatch.step + (int(index) + 1) * self._training)
         if records[0, guard.STATUS] != guard.GOOD:
             stash.put_back()
             in_python = {}  # They may hold no row yet.

@@ -42,6 +42,7 @@ class StepContext:
     for_metrics: list[tuple[Any, ...]] = field(default_factory=list)
     prediction: Any = None
     examples: Any = None
+    has_nothing_to_train: bool = False
     slots: dict[int, list[list[Term]]] = field(default_factory=dict)  # Of a loss, for a tape that persists.
     parts: dict[str, Term] = field(default_factory=dict)
     counting: Counting = field(default_factory=Counting)
@@ -178,6 +179,10 @@ class Steps:
         """
         context, updater = _context(), self._learner.updater_of(optimizer)
         variables = list(self.model.trainable_weights if variables is None else variables)
+        if not variables and self._learner.objective.like_keras:
+            context.losses.append(loss)
+            context.has_nothing_to_train = True
+            return
         if not variables:
             raise ValueError("There is no trainable weight: every layer is frozen, or the model has none.")
         context.losses.append(loss)
@@ -258,7 +263,8 @@ class Steps:
         missing = [all(gradient is None for gradient in of_weight) for of_weight in zip(*by_slot, strict=True)]
         # A regulariser gives its weights a gradient even when the loss gives none.
         only_the_loss = self._learner.loss is not None and not self._learner.overrides("compute_loss")
-        if not (all(missing) or (any(missing) and only_the_loss)):
+        only_the_loss &= not self._learner.objective.like_keras
+        if not missing or not (all(missing) or (any(missing) and only_the_loss)):
             return
         leaves = tf.nest.flatten(prediction, expand_composites=True)
         watched = [v for v in leaves if tf.is_tensor(v) and v.dtype.is_floating]

@@ -161,11 +161,20 @@ def current_rate(optimizer: Optimizer) -> Any:
     return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
 
 
+def merged(optimizer: Optimizer, gradient: Gradient) -> Any:
+    """A sparse gradient as the optimizer gets it from us."""
+    return _merge_rows(gradient, dense=_needs_dense(optimizer))
+
+
+def _needs_dense(optimizer: Optimizer) -> bool:
+    dense_only = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
+    return any(getattr(optimizer, name, None) for name in dense_only)
+
+
 def _as_expected(optimizer: Optimizer, gradient: Gradient, variable: Variable) -> Any:
     """With the scale that the optimizer is about to divide by, and dense where it handles no other kind."""
     scale = own_scale(optimizer)
-    dense_only = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
-    if scale is not None or any(getattr(optimizer, name, None) for name in dense_only):
+    if scale is not None or _needs_dense(optimizer):
         gradient = tf.convert_to_tensor(gradient)
     return gradient if scale is None or is_state(variable) else gradient * tf.cast(scale, gradient.dtype)
 

@@ -1,6 +1,7 @@
 """Opens a call's data at the place where the run stands."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -15,7 +16,7 @@ from tftrain.data.indexed import IndexedSource
 from tftrain.data.loader_state import Snapshot
 from tftrain.data.seeds import Seeds
 from tftrain.data.sources import IteratorSource, Reading, Source
-from tftrain.data.streams import Place, Stream
+from tftrain.data.streams import FiniteStream, Place, Stream
 from tftrain.loop import data_checks
 from tftrain.run.request import Request
 from tftrain.run.run import Run
@@ -32,14 +33,17 @@ class Cursor:
         self._feed: Feed | None = None  # It outlives a call that stops within an epoch.
         self._fed: tuple[Data | None, int | None] = None, None
         self._peeked: Source | None = None
-        self._finite: Data | None = None  # Data of unknown length that has been seen to end.
         self.reset(resumed=False)
 
     def reset(self, resumed: bool) -> None:
-        self.drop_feed()
-        self._latest: Source | None = None  # Of the training data.
+        self.forget_data()
         self._behind = set(_ROLES) if resumed else set()  # The data that has to catch up with the run.
         self._passed: dict[str, Data] = {}  # That of the call which the saved run had ended with.
+
+    def forget_data(self) -> None:
+        self.drop_feed()
+        self._latest: Source | None = None  # Of the training data.
+        self._finite: Data | None = None  # Data of unknown length that has been seen to end.
         self._read: dict[str, Data] = {}  # What each role's latest pass was over.
 
     def check(self, request: Request) -> None:
@@ -84,6 +88,8 @@ class Cursor:
             self._tell_if_inexact(request, role, source, is_read)
         with contextlib.closing(Feed(source, self._run.learner.replicas.prefetch_device)) as feed:
             yield feed
+        if feed.ended:
+            data_checks.warn_if_short(source, feed.position)
         if role == "val":
             self._note_pass(request, role, source)
 
@@ -151,14 +157,16 @@ class Cursor:
         self._note_pass(request, "train", source)
         place = source.place if isinstance(source, Stream) else progress.stream and Place(*progress.stream)
         moved = (place.opened, place.batches + (source.length() or 0), place.checksum) if place else None
-        progress.note_stream(moved if source.endless else None)
+        progress.note_stream(moved if source.endless or (not request.restart and source.goes_on()) else None)
+        if not progress.stopped:
+            data_checks.warn_if_short(source, progress.position)
         if isinstance(source, Stream) and source.left_over is not None:
             self._finite = source.data
             self._warn.of_unseen(source, source.left_over)
 
     def source(self, request: Request, role: str) -> Source:
         run, progress, wording = self._run, self._run.progress, request.wording
-        asked = request.batch_size_at(progress.epoch), request.shuffle
+        asked = request.batch_size_at(max(progress.epoch - request.call.shift, 0)), request.shuffle
         batch_size, shuffle = progress.order if progress.begun and role == "train" else asked
         batch_format = BatchFormat(
             unpack=run.options.unpack,
@@ -175,8 +183,10 @@ class Cursor:
             seeds=Seeds(*progress.seeds),
             workers=run.learner.replicas.workers,
             epoch=progress.epoch,
-            batch_size=batch_size,
-            shuffle=shuffle and role == "train",
+            batch_size=(role == "val" and request.val_batch_size) or batch_size,
+            shuffle=role == "train" and shuffle,
+            may_end_early=not request.restart,
+            may_be_empty=not request.restart and progress.step > request.call.step and bool(progress.passes.get(role)),
             steps=request.val_steps if role == "val" else request.steps,
             read_ahead=run.options.read_ahead,
             snapshots=role == "train" and run.options.run_dir is not None,
@@ -238,27 +248,35 @@ class Cursor:
         progress.note_loader(role, snapshot or (progress.loaders.get(role) if goes_on else None))
 
     def _going_on(self, request: Request, source: Source, resumed: bool) -> Source:
-        """With `steps`, endless data goes on where the last epoch stopped."""
+        """With `steps`, endless data goes on where the last epoch stopped. Unless it is to restart, so does finite."""
         progress, latest, size = self._run.progress, self._latest, source.size()
         is_called = kinds.is_function(request.train)
-        if size is not None and not is_called:
-            self._warn.of_unseen(source, size - (source.length() or 0))
-        if size is not None or source.data is self._finite or isinstance(source, IteratorSource):
+        is_finite = not (request.restart or is_called or source.endless)  # And goes on.
+        if isinstance(source, IteratorSource) or (is_called and not source.endless):
             return source
-        if is_called and (not source.endless or kinds.makes_new_data(request.train, source)):
+        if not is_finite and (size is not None or source.data is self._finite):
+            self._warn.of_unseen(source, (size or 0) - (source.length() or 0))
             return source
-        same = latest is not None and latest.data is source.data
+        if is_called and kinds.makes_new_data(request.train, source):
+            return source
+        same = latest is not None and kinds.is_same(latest.data, source.data)
         place = Place(*progress.stream) if progress.stream and (same or resumed) else None
-        if isinstance(source, IndexedSource):
-            source.offset = place.batches if place else 0
-            progress.note_stream((progress.epoch, source.offset, None))
+        place = None if place and size is not None and place.batches >= size else place
+        if not source.replays:
+            source.offset, opened = (
+                place.batches if place else 0,
+                place.opened if place and is_finite else progress.epoch,
+            )
+            source.reading = dataclasses.replace(source.reading, epoch=opened)
+            progress.note_stream((opened, source.offset, None))
             return source
+        kind = FiniteStream if is_finite else Stream
         left = notes(source.data, keep=False).stream
         earlier = latest if same else left if left and place and left.can_go_on_at(place) else None
         if place and isinstance(earlier, Stream):
             earlier.move_to(place, source.reading)
             return earlier
-        stream = Stream(source, place)
+        stream = kind(source, place)
         progress.note_stream(place)
         knows_itself = not _is_dataset(source) and self._snapshot(request, "train", source) is not None
         if place is None or knows_itself or stream.is_the_saved_data():
@@ -268,7 +286,7 @@ class Cursor:
         progress.note_loader("train", None)
         progress.note_stream(None)
         source.reading = stream.reading
-        return Stream(source)
+        return kind(source)
 
 
 def _is_dataset(source: Source) -> bool:

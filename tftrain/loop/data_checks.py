@@ -1,12 +1,15 @@
 """What a call's data is refused for, and what the user is told about it."""
 
+import numbers
 from collections.abc import Mapping
 
 import tensorflow as tf
 
+from tftrain.data import kinds
 from tftrain.data.sources import Source
 from tftrain.errors import DataError, warn
 from tftrain.run.request import Request
+from tftrain.run.spellings import OR_KERAS
 
 REPLAY_DIFFERS = (
     "its replay gave other batches than the first time. Draw its randomness from NumPy's or Python's global "
@@ -20,10 +23,32 @@ def checked(source: Source, request: Request, role: str, needs_length: bool) -> 
         raise DataError(f"{reading.role} never ends, so pass {reading.steps_name}, the batches of one pass.")
     if role == "train" and needs_length and source.length() is None:
         raise ValueError(f"A per_step schedule needs the length of an epoch. Pass {reading.steps_name}.")
+    if reading.format.needs_targets and not reading.format.transforms and _are_x_and_y(request):
+        raise DataError(f"fit takes its data as pairs: write fit((x, y), (val_x, val_y)) for fit(x, y). {OR_KERAS}")
     are_arrays = isinstance(source.data, (tuple, Mapping)) or tf.is_tensor(source.data)
     if are_arrays and not reading.format.transforms and not request.ignore_extras:
         reading.format.parts(source.data)
     return source
+
+
+def _are_x_and_y(request: Request) -> bool:
+    """Neither is a pair, and the second is no data of its own."""
+    leaves = [] if request.val is None or isinstance(request.val, tuple) else tf.nest.flatten(request.val)
+    is_pair = isinstance(request.val, list) and len(request.val) > 1 and not kinds.is_array(request.train)
+    are_values = bool(leaves) and all(kinds.is_array(leaf) or isinstance(leaf, numbers.Number) for leaf in leaves)
+    is_batches = isinstance(request.val, list) and any(isinstance(item, tuple) for item in request.val)
+    return are_values and not is_pair and not is_batches and request.number is None
+
+
+def warn_if_short(source: Source, batches: int) -> None:
+    """For a pass that its data has ended."""
+    reading = source.reading
+    if batches < (reading.steps or 1):
+        asked = f" of {reading.steps_name}={reading.steps}" * bool(reading.steps)
+        warn(
+            f"{reading.role} ran out of data after {batches} batches{asked}, so this pass is cut short. A dataset "
+            "goes on with .repeat(), and a generator has to loop by itself."
+        )
 
 
 class Warnings:

@@ -29,24 +29,24 @@ def train(run: OpenRun, request: Request) -> bool:
 
 def _begin_epoch(run: OpenRun) -> Feed:
     progress, request = run.progress, run.request
-    freezing.apply(run.frozen, progress.epoch)
-    order = request.batch_size_at(progress.epoch), request.shuffle
+    freezing.apply(run.frozen, run.epoch)
+    order = request.batch_size_at(run.epoch), request.shuffle
     if progress.begun and not progress.position and progress.order != order:  # As after a first batch that did not fit.
         run.cursor.drop_feed()
         progress.begin_epoch(*order)
     source = run.cursor.training_source(request)
     phase.begin(run, source.length())
-    run.reporter.begin_epoch(progress.epoch, request.epochs)
+    run.reporter.begin_epoch(run.epoch, run.epochs)
     if progress.begun:
         callback_states = run.callbacks.get_states()
         with run.undone() if run.callbacks.listens("on_epoch_begin") else contextlib.nullcontext():
-            run.emit("on_epoch_begin", progress.epoch, {})
+            run.emit("on_epoch_begin", run.epoch, {})
         run.callbacks.set_states(callback_states)
     else:
-        run.learner.rate.begin_epoch(progress.epoch)
+        run.learner.rate.begin_epoch(run.epoch)
         run.learner.reset_metrics()
         progress.begin_epoch(*order)
-        run.emit("on_epoch_begin", progress.epoch, {})
+        run.emit("on_epoch_begin", run.epoch, {})
     run.callbacks.raise_failure()
     run.follow_model()
     run.runners["train"].refresh()
@@ -58,16 +58,18 @@ def _end_epoch(run: OpenRun) -> None:
     run.runners["train"].end_group()
     with run.saver.collecting():
         with run.averaged_weights():
-            logs, means = evaluation.with_validation(run, run.logs())
+            logs, means = evaluation.at_epoch_end(run)
             run.saver.ready_folder()  # A write that has failed surfaces here, where the run can still go on.
             run.cursor.drop_feed()
             with run.changing():
                 run.cursor.finish_epoch(run.request)
                 run.learner.rate.write(run.progress.next_rate)
-                run.emit("on_epoch_end", run.progress.epoch, shared := dict(logs), means=means)
+                run.emit("on_epoch_end", run.epoch, shared := dict(logs), means=means)
                 run.consensus.share()
                 run.progress.set_stopped(run.model.stop_training)
                 run.finish_epoch(logs := with_added_numbers(logs, shared))
+                if is_complete := run.request.val is None or bool(means and means.samples):
+                    run.choose_monitor(logs)
                 run.saver.add_epoch(logs, run.progress.epoch % run.request.save_period == 0 or not run.has_work())
         run.reporter.end_epoch(logs, run.history, run.monitor.mode)
         if run.has_work() or run.callbacks.failed or phase.is_hook_ahead(run):
@@ -78,5 +80,5 @@ def _end_epoch(run: OpenRun) -> None:
             run.saver.add_state()
     run.callbacks.raise_failure()
     missing = run.monitor.missing(run.callbacks.monitoring(), logs, "the first epoch did not log")
-    if missing and len(run.history.epoch) == 1:
+    if missing and is_complete and len(run.history.epoch) == 1:
         warn(missing)  # No error, because a callback may add it only now and then.

@@ -9,19 +9,22 @@ from tftrain.engine.stash import Stash
 from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop.open_run import OpenRun, Status
+from tftrain.run import callbacks
 from tftrain.run.means import Means
 from tftrain.run.request import Request
 from tftrain.storage.folder import BEST
 from tftrain.support.types import Logs
 
 
-def evaluate(run: OpenRun, request: Request) -> Logs:
+def evaluate(run: OpenRun, request: Request, given: object) -> Logs:
+    listeners = callbacks.Callbacks(run.model)
+    listeners.replace(callbacks.checked(given), keep_states=False)
     run.cursor.build_model(request, "data")
     run.follow_model()
     run.learner.warn_of_bypassed_methods()
     weights = run.averaged_weights() if run.status is Status.IN_PHASE else contextlib.nullcontext()
     with memory.explained(), run.consensus.signals.deferred(), contextlib.closing(run.reporter.display), weights:
-        return _evaluation_pass(run, request, "data").result()
+        return _evaluation_pass(run, request, "data", listeners).result()
 
 
 def is_due(run: OpenRun) -> bool:
@@ -30,12 +33,15 @@ def is_due(run: OpenRun) -> bool:
     return every is not None and progress.step % every == 0 and progress.step > progress.validated_step
 
 
-def with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means | None]:
-    """`logs` with the validation's values, if there is data for one, and the means behind those."""
-    if run.request.val is None:
-        return logs, None
+def at_epoch_end(run: OpenRun) -> tuple[Logs, Means | None]:
+    """The epoch's logs, and the means behind its validation if it has one."""
+    logs = run.logs() if run.progress.means.result() else {"loss": math.nan, **run.logs()}  # The data may have run out.
+    return _with_validation(run, logs) if run.request.validates(run.epoch) or is_due(run) else (logs, None)
+
+
+def _with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means]:
     with run.reporter.timings("validation"):
-        means = _evaluation_pass(run, run.request, "val")
+        means = _evaluation_pass(run, run.request, "val", run.callbacks)
     run.callbacks.raise_failure()
     own, step = {f"val_{name}": value for name, value in means.result().items()}, run.progress.step
     if not math.isfinite(own.get("val_loss", 0)):
@@ -49,27 +55,31 @@ def with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means | None]:
 
 def validate_within_epoch(run: OpenRun) -> None:
     with run.saver.collecting(), run.averaged_weights():
-        logs, _ = with_validation(run, {})
+        logs, _ = _with_validation(run, {})
         run.saver.add_history()
         run.saver.add_weights([BEST] * run.monitor.improves(logs))
 
 
-def _evaluation_pass(run: OpenRun, request: Request, role: str) -> Means:
+def _evaluation_pass(run: OpenRun, request: Request, role: str, listeners: callbacks.Callbacks) -> Means:
     runner, means, consensus, progress = run.runners["val"], Means(), run.consensus, run.progress
-    one_by_one = role == "val" and run.callbacks.listens("on_test_batch_begin", "on_test_batch_end")
+    one_by_one = listeners.listens("on_test_batch_begin", "on_test_batch_end")
 
     def emit(hook: str, *args: object) -> None:
-        if role == "val":
-            run.emit(hook, *args, means=means)
+        run.emit(hook, *args, means=means, to=listeners)
+        if role == "data":
+            listeners.raise_failure()
 
     with run.cursor.reading(request, role) as feed, Stash() as stash:
         run.reporter.begin_pass(role, 0, feed.length)
         stash.add_metrics(run.learner.metric_objects())
         run.learner.reset_metrics()
+        if role == "data":
+            listeners.introduce({"epochs": 1, "steps": feed.length, "verbose": int(run.options.verbose != 0)})
+        vars(run.model)["stop_evaluating"] = False
         emit("on_test_begin", {})
         runner.refresh()
         feed.read_to(math.inf)
-        while True:
+        while not run.model.stop_evaluating:
             chunk, position = run.dispatcher.wait_for(feed, consensus.has_signal), feed.position
             steps = 0 if chunk is None else run.dispatcher.prepare("val", chunk, position)
             steps = consensus.agree(min(steps, 1) if one_by_one else steps, feed.ended).steps
@@ -77,10 +87,12 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str) -> Means:
                 break
             stash.add(runner.forward.written)
             emit("on_test_batch_begin", position, {})
-            records, results, forward = run.dispatcher.run("val", chunk, Dispatch(steps, progress.epoch, progress.step))
+            records, results, forward = run.dispatcher.run("val", chunk, Dispatch(steps, run.epoch, progress.step))
             feed.advance(chunk, steps)
             means.add(forward, records, chunk.form.samples, results)
             run.reporter.display.update(feed.position, means.result())
             emit("on_test_batch_end", position, means.result())
+        if request.number is not None:
+            run.validated_metrics = Stash(run.learner.metric_variables())
     emit("on_test_end", means.result())
     return means

@@ -4,7 +4,7 @@ import numpy as np
 
 from tftrain.data.batches import Batch, named_leaves
 from tftrain.engine import guard
-from tftrain.errors import NonFiniteError
+from tftrain.errors import NonFiniteError, warn
 from tftrain.loop.open_run import OpenRun
 
 MAX_SKIPPED_IN_A_ROW = 20
@@ -27,9 +27,19 @@ def read_statuses(records: np.ndarray, bad_in_a_row: int, limit: int) -> tuple[i
     return len(records), bad_in_a_row
 
 
-def error(run: OpenRun, fatal: Batch, culprit: str) -> NonFiniteError:
+def end_training(run: OpenRun, fatal: Batch, culprit: str) -> None:
+    error = _error(run, fatal, culprit)
+    if run.options.on_nan != "stop":
+        raise error
+    warn(f"Training stops. {error}")
+    run.callbacks.report_bad_batch(run.progress.position)
+    run.model.stop_training = True
+    run.progress.stop_at_a_bad_batch()
+
+
+def _error(run: OpenRun, fatal: Batch, culprit: str) -> NonFiniteError:
     """Saves the batch, too."""
-    batch, on_nan, epoch, step = named_leaves(fatal), run.options.on_nan, run.progress.epoch + 1, run.progress.step + 1
+    batch, on_nan, epoch, step = named_leaves(fatal), run.options.on_nan, run.epoch + 1, run.progress.step + 1
     path, folder = run.saver.save_batch(batch, step), run.saver.folder
     remedy = "lower the learning rate, clip the gradients, or guard logs, roots and divisions in the loss"
     for name, values in batch.items():

@@ -18,6 +18,8 @@ from tftrain.loop.consensus import Consensus
 from tftrain.loop.cursor import Cursor
 from tftrain.loop.dispatch import Dispatcher
 from tftrain.reporting.reporter import Reporter
+from tftrain.run.call_history import CallHistory
+from tftrain.run.callbacks import Callbacks
 from tftrain.run.means import Means
 from tftrain.run.options import Options
 from tftrain.run.request import Request
@@ -40,6 +42,8 @@ class OpenRun(Run):
         self.status, self.request = Status.CLOSED, Request()
         self.saver, self.cursor, self.consensus = Saver(self, self.reporter), Cursor(self), Consensus(self)
         self.dispatcher = Dispatcher(self, self.reporter)
+        self.params: dict[str, object] = {}  # As callbacks get them.
+        self.validated_metrics = Stash()  # As the latest validation of a `tftrain.fit` left them.
 
     def configure(self, options: Options) -> None:
         super().configure(options)
@@ -49,6 +53,7 @@ class OpenRun(Run):
     def opened(self, request: Request) -> Iterator[None]:
         """However the block ends, what has been trained is on disk afterwards."""
         began, self.request = time.monotonic(), request
+        self.learner.class_weight = request.class_weight
         self.follow_model()
         self.learner.require_optimizer()
         self.cursor.check(request)
@@ -91,20 +96,36 @@ class OpenRun(Run):
         self.status = Status.IN_PHASE
         self.progress.begin_phase(self.request.limits, self.request.start.optimizer_origin)
 
+    @property
+    def epoch(self) -> int:
+        """As the call counts it, and as its callbacks, schedule and messages see it."""
+        return self.progress.epoch - self.request.call.shift
+
+    @property
+    def epochs(self) -> int | None:
+        return self.request.epochs and self.request.epochs - self.request.call.shift
+
+    def show_history(self) -> None:
+        """Callbacks look for it on the model."""
+        shown = self.history
+        if self.request.number is not None:
+            shown = CallHistory(self.history, self.request, self.progress, self.model, self.params)
+        vars(self.model)["history"] = shown
+
     def has_work(self) -> bool:
         return self.request.has_work(self.progress)
 
-    def emit(self, hook: str, *args: object, means: Means | None = None) -> None:
+    def emit(self, hook: str, *args: object, means: Means | None = None, to: Callbacks | None = None) -> None:
         """Callbacks may read the running `means`, or evaluate the model with the very metrics that hold them."""
 
         def before_reset() -> None:
             stash.add_metrics(self.learner.metric_objects())
             self.learner.reset_metrics()
 
-        if self.callbacks.listens(hook):
+        if (to := to or self.callbacks).listens(hook):
             running = compat.running_metrics(self.model, (means or self.progress.means).result, before_reset)
             with self.reporter.timings("callbacks"), Stash() as stash, running:
-                self.callbacks.emit(hook, *args)
+                to.emit(hook, *args)
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
         return self.final_weights.averaged(may_be_assigned=bool(self.callbacks.all))
@@ -137,6 +158,11 @@ class OpenRun(Run):
             sizes, differs = None, start.new_optimizer or self.trainable != self.learner.trainable()
             if start.epoch is not None and self.progress.ended and differs:
                 self.begin_stage()
+        request = self.request = request.within(self.progress)
+        if request.number == len(self.progress.calls):
+            self.cursor.forget_data()
+            self.begin_call(request.call)
+            self.status = Status.OPEN
         if start.epoch is not None and start.epoch > self.progress.epoch:
             self._skip_to(start.epoch)
         self.reporter.write_events(folder.path / TENSORBOARD if folder and self.options.tensorboard else None, sizes)
@@ -164,11 +190,12 @@ class OpenRun(Run):
         self.status = Status.CLOSED
         saved, restores = opening.find(saver.folder, request), start.epoch is None or start.saved is not None
         if saved is None:
-            opening.begin(self, saver, reporter, start)
+            opening.begin(self, saver, reporter, request)
         else:
+            request = request.within(progress := state.progress_of(saved.state))
             if not restores:
                 opening.continue_history(self, reporter, saved)
-            elif start.epoch is None and not request.chosen_state and request.is_behind(state.progress_of(saved.state)):
+            elif start.epoch is None and not request.chosen_state and request.is_behind(progress):
                 resuming.pass_through(self, saved, request)
             else:
                 resuming.resume(self, reporter, saved, request)

@@ -22,15 +22,16 @@ def begin(run: OpenRun, steps: int | None) -> None:
             run.saver.needs_state = True
     run.follow_model()
     run.learner.lend_optimizer()
-    vars(run.model).update(history=run.history, stop_training=run.progress.stopped)
-    run.monitor.settle_modes(run.callbacks.monitoring())
+    run.params = {"epochs": run.epochs, "steps": steps, "verbose": int(run.options.verbose != 0)}
+    run.show_history()
+    vars(run.model)["stop_training"] = run.progress.stopped
+    run.monitor.settle_modes(run.callbacks.monitoring(), run.options.like_keras)
     for callback in run.callbacks.all:
         if isinstance(callback, viewer.BatchViewer):
             viewer.attach(callback, run.saver.folder.path if run.saver.folder else None, run.reporter.events)
-    params = {"epochs": run.request.epochs, "steps": steps, "verbose": int(run.options.verbose != 0)}
     with run.reporter.timings("callbacks"):
         again = None if run.progress.ended else run.undone
-        run.callbacks.begin(params, run.progress.epoch, keep_states=run.progress.step > 0, again=again)
+        run.callbacks.begin(run.params, run.epoch, keep_states=run.progress.step > 0, again=again)
     run.enter_phase()
 
 
@@ -39,6 +40,7 @@ def end(run: OpenRun) -> None:
     if run.status is not Status.IN_PHASE:
         return
     listens = run.callbacks.listens("on_train_end")
+    run.show_history()
     with run.saver.collecting():
         if run.progress.position:
             with run.averaged_weights():
@@ -78,15 +80,21 @@ def find_nothing_to_do(run: OpenRun) -> None:
     if request.lacks_only_its_end(progress):
         begin(run, None)
         return
-    if request.is_behind(progress) and not progress.ended and run.status is Status.CLOSED:
+    if request.number is not None:  # A later call may be given the same callbacks.
+        run.callbacks.set_states(run.callbacks.get_states())
+    if (
+        request.is_behind(progress)
+        and (request.number is not None or not progress.ended)
+        and run.status is Status.CLOSED
+    ):
         run.reporter.say("Passing over a call that this run has finished.")
         return
     if progress.stopped:
         run.model.stop_training = True
-        why = f"stopped early after epoch {progress.epoch}. To go on regardless, {wording.undo_stop}"
+        why = f"stopped early after epoch {run.epoch}. To go on regardless, {wording.undo_stop}"
     else:
         limit = wording.epochs if progress.epoch >= (request.epochs or math.inf) else "max_steps"
-        why = f"has done {progress.epoch} epochs and {progress.step} steps. To extend it, raise {limit}"
+        why = f"has done {run.epoch} epochs and {progress.step} steps. To extend it, raise {limit}"
     run.reporter.say(f"Nothing to train: this run {why}; to start over, {wording.start_over}.")
     where = f"the run in {run.options.run_dir}" if run.options.run_dir else "this run"
     warn(f"This call trains nothing: {where} {why}. Another fold or setting needs a folder and a trainer of its own.")

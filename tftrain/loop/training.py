@@ -87,7 +87,9 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
     more_may_come = run.callbacks.may_add_logs() or bool(forward.python_metrics)
     more_may_come |= validates and not run.learner.steps_log_alike()
     if not more_may_come and (missing := run.monitor.missing(run.callbacks.monitoring(), names, "is never logged")):
-        raise ValueError(missing)
+        if not run.options.like_keras or run.monitor.missing((), names, ""):
+            raise ValueError(missing)
+        warn(missing)
     run.choose_monitor(names)
     run.reporter.traced(run.runners["train"].plan.describe(), None if run.progress.step else forward.graph)
 
@@ -97,22 +99,23 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
     position, step, patience = progress.position, progress.step, nonfinite.patience(run.options.on_nan)
     run.emit("on_train_batch_begin", position, {})
     run.callbacks.raise_failure()
-    rates = rate.for_steps(progress.epoch, range(position, position + steps), feed.length)
+    rates = rate.for_steps(run.epoch, range(position, position + steps), feed.length)
     bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
     with run.changing():
-        dispatch = Dispatch(steps, progress.epoch, step, position, rates, bad_in_a_row, patience)
+        dispatch = Dispatch(steps, run.epoch, step, position, rates, bad_in_a_row, patience)
         records, results, forward = run.dispatcher.run("train", chunk, dispatch)
         done, bad_in_a_row = nonfinite.read_statuses(records, bad_in_a_row, patience)
         good = records[:done, guard.STATUS] == guard.GOOD
         progress.means.add(forward, records[:done][good], chunk.form.samples, results)
         progress.count_steps(done, done - int(good.sum()), bad_in_a_row, records[:done, guard.RATE].tolist())
-        rate.steps_ran(progress.epoch, position + min(done, len(records) - 1), feed.length)
+        rate.steps_ran(run.epoch, position + min(done, len(records) - 1), feed.length)
         feed.advance(chunk, done)
     values = by_name(["learning_rate", *forward.columns], records[:done, guard.RATE :])
     run.reporter.steps_ran(progress.step, progress.position, done * chunk.form.samples, values, run.logs())
     for index in np.flatnonzero(~good):
         run.reporter.log(f"Skipped step {step + index + 1}: {runner.culprit(records[index])} is not finite.")
     if done < len(records):
-        raise nonfinite.error(run, chunk.batch(chunk.start), runner.culprit(records[done]))
-    run.emit("on_train_batch_end", position, progress.means.result())
+        nonfinite.end_training(run, chunk.batch(chunk.start), runner.culprit(records[done]))
+    else:
+        run.emit("on_train_batch_end", position, progress.means.result())
     progress.set_stopped(run.model.stop_training)

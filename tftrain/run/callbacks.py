@@ -26,24 +26,28 @@ _PATIENT = (stock.EarlyStopping, stock.ReduceLROnPlateau)
 _HOOKS = [name for name in vars(stock.Callback) if name.startswith("on_")]
 
 
-def checked(callbacks: Any) -> list[Any]:
+def flat(callbacks: Any) -> list[Any]:
     if isinstance(callbacks, stock.CallbackList):
-        callbacks = callbacks.callbacks
-    if not isinstance(callbacks, (list, tuple)) or hasattr(callbacks, "on_epoch_end"):
-        callbacks = [callbacks]
-    callbacks = list({id(callback): callback for callback in callbacks if callback is not None}.values())
+        return flat(callbacks.callbacks)
+    if isinstance(callbacks, (list, tuple)) and not hasattr(callbacks, "on_epoch_end"):
+        return [callback for item in callbacks for callback in flat(item)]
+    return [] if callbacks is None else [callbacks]
+
+
+def checked(callbacks: Any) -> list[Any]:
+    callbacks = list({id(callback): callback for callback in flat(callbacks)}.values())
     for callback in callbacks:
         if isinstance(callback, type) or not any(callable(getattr(callback, hook, None)) for hook in _HOOKS):
             raise TypeError(
                 "A callback must be a Keras callback, or have a hook such as on_epoch_end(epoch, logs); "
                 f"got {describe(callback)}."
             )
-        if _is_a(callback, "BackupAndRestore"):
+        if is_a(callback, "BackupAndRestore"):
             raise ValueError(
-                "BackupAndRestore works only in Model.fit. Leave it out: run_dir= (save_dir= and resume() with "
-                "tftrain.fit_one_epoch) saves and resumes the whole run."
+                "BackupAndRestore works only in Model.fit and tftrain.fit. Leave it out: run_dir= (save_dir= and "
+                "resume() with tftrain.fit_one_epoch) saves and resumes the whole run."
             )
-        if _is_a(callback, "SwapEMAWeights"):
+        if is_a(callback, "SwapEMAWeights"):
             raise ValueError("Leave SwapEMAWeights out: with use_ema=True, validation already uses the averages.")
     return callbacks
 
@@ -58,7 +62,7 @@ def with_added_numbers(logs: Logs, shared: Mapping[str, Any]) -> Logs:
     return logs | {str(name): float(v) for name, v in shared.items() if name not in (*logs, "lr") and is_number(v)}
 
 
-def _is_a(callback: Callback, *names: str) -> bool:
+def is_a(callback: Callback, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(callback).__mro__)
 
 
@@ -70,7 +74,7 @@ def _is_users(callback: Callback) -> bool:
 def writes_files(callback: Callback) -> bool:
     """Whether only the chief of several workers should run it. Keras 2's checkpoint sees to that itself."""
     names = ["CSVLogger", "TensorBoard", "ProgbarLogger", "LossHistory", "BatchViewer"]
-    return _is_a(callback, *names, *["ModelCheckpoint"] * compat.KERAS_3)
+    return is_a(callback, *names, *["ModelCheckpoint"] * compat.KERAS_3)
 
 
 class Callbacks:
@@ -126,6 +130,12 @@ class Callbacks:
             failure, self._failure = self._failure, None
             raise failure
 
+    def introduce(self, params: dict[str, Any]) -> None:
+        """Tell them of the model, for an evaluation."""
+        for callback in self.all:
+            getattr(callback, "set_params", lambda _: None)(params)
+            getattr(callback, "set_model", lambda _: None)(self._model)
+
     def begin(self, params: dict[str, Any], epoch: int, keep_states: bool, again: Callable[[], Any] | None) -> None:
         """Fire `on_train_begin` where that is still due. It resets Keras's callbacks, so states come after.
 
@@ -152,6 +162,12 @@ class Callbacks:
         self._begun = []
         if self._deferred_weights:
             self._model.set_weights(self._deferred_weights.pop())
+
+    def report_bad_batch(self, batch: int) -> None:
+        """The guard keeps such a batch from the hooks, so a `TerminateOnNaN` is told apart."""
+        for callback in self.all:
+            if isinstance(callback, stock.TerminateOnNaN):
+                callback.on_batch_end(batch, {"loss": np.nan})
 
     def get_states(self) -> State:
         if self._waiting_states is not None:

@@ -39,10 +39,11 @@ class Monitor:
         self.best = value if better else self.best
         return better
 
-    def settle_modes(self, callbacks: Sequence[Callback]) -> None:
-        """Before step 1, so that no monitor fails for want of a direction after an epoch."""
+    def settle_modes(self, callbacks: Sequence[Callback], like_keras: bool) -> None:
+        """Before step 1, so that no monitor fails for want of a direction after an epoch. Keras may yet guess one."""
         for callback, name in self._watched(callbacks):
-            if not (self.mode(name) if isinstance(callback, Saving) else compat.settle_mode(callback, self.mode(name))):
+            mode = self.mode(name)
+            if not (mode if isinstance(callback, Saving) else compat.settle_mode(callback, mode) or like_keras):
                 raise ValueError(
                     f"Cannot tell whether {name!r} should rise or fall. Pass mode='min' or 'max' to "
                     f"{type(callback).__name__}."

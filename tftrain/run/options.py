@@ -38,6 +38,7 @@ class Options:
     profile: tuple[int, int] | None
     read_ahead: bool
     preprocess: bool = True  # False for batches that the model's own preprocessor has seen already.
+    like_keras: bool = False  # No loss scale is added to the compiled one, and what Keras only warns of is no error.
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -46,7 +47,7 @@ class Options:
             seed=arguments.optional_count("seed", self.seed, 0),
             accumulate=arguments.count("accumulate", self.accumulate),
             log_every=arguments.count("log_every", self.log_every),
-            on_nan=arguments.choice("on_nan", self.on_nan, ("raise", "skip")),
+            on_nan=arguments.choice("on_nan", self.on_nan, ("raise", "skip", "stop")),
             jit=arguments.choice("jit", self.jit, ("auto", True, False, "eager")),
             verbose=arguments.choice("verbose", self.verbose, ("auto", 0, 1, 2)),
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tftrain.run.means import Means
 from tftrain.run.origins import Origin
@@ -11,6 +11,14 @@ from tftrain.run.origins import Origin
 Limits = tuple[int | None, int | None]  # The epochs and the steps that a call asks for, which tell it from others.
 Passes = dict[str, tuple[int, int | None]]  # For each role, with the size of that data.
 _PHASES_REMEMBERED = 32
+
+
+class Call(NamedTuple):
+    """Where a call that counts its own epochs and steps, as `Model.fit` does, begins in the run."""
+
+    epoch: int = 0
+    step: int = 0
+    shift: int = 0  # From the call's epochs to the run's.
 
 
 @dataclass
@@ -31,15 +39,23 @@ class Progress:
     finished: dict[Limits, Passes] = field(default_factory=dict)  # The latest phases that have ended.
     optimizer_origin: Origin | None = None  # By which a rerun script's optimizer is known for the same one.
 
+    calls: list[tuple[int, int, int]] = field(default_factory=lambda: [Call()])
     # Of the epoch under way.
     begun: bool = False
     position: int = 0
-    order: tuple[int, bool] = (32, True)  # The batch size, and whether arrays are shuffled.
+    order: tuple[int, bool | str] = (32, True)  # The batch size, and what is shuffled.
     checksum: int | None = None  # Of the latest batch.
     means: Means = field(default_factory=Means)
     rate: float | None = None
     next_rate: list[float | None] | None = None  # One that was changed for a resume, and waits for the epoch's end.
     skipped: int = 0
+
+    def begin_call(self, call: Call) -> None:
+        """Data that went on from epoch to epoch starts anew, with its next order."""
+        if self.stream and self.stream[2] is not None:
+            self.passes["train"], self.loaders["train"] = (self.passes["train"][0] + 1, self.passes["train"][1]), None
+        self.calls.append(call)
+        self.stream, self.stopped, self.bad_in_a_row = None, False, 0
 
     def begin_phase(self, limits: Limits, optimizer_origin: Origin | None) -> None:
         self.ended, self.limits, self.optimizer_origin = False, limits, optimizer_origin
@@ -53,13 +69,17 @@ class Progress:
     def set_stopped(self, stopped: bool) -> None:
         self.stopped = bool(stopped)
 
-    def begin_epoch(self, batch_size: int, shuffle: bool) -> None:
+    def begin_epoch(self, batch_size: int, shuffle: bool | str) -> None:
         self.begun, self.order = True, (batch_size, shuffle)
 
     def count_steps(self, steps: int, skipped: int, bad_in_a_row: int, rates: list[float]) -> None:
         """`rates` are NaN if there is no optimizer."""
         self.step, self.position, self.skipped = self.step + steps, self.position + steps, self.skipped + skipped
         self.bad_in_a_row, self.rate = bad_in_a_row, rates[-1] if rates and not math.isnan(rates[-1]) else self.rate
+
+    def stop_at_a_bad_batch(self) -> None:
+        """Scripts tell that it was one by the epoch's loss."""
+        self.stopped, self.means.latest["loss"] = True, math.nan
 
     def count_validation(self) -> None:
         self.validated_step = self.step

@@ -19,7 +19,7 @@ from tftrain.run.final_weights import FinalWeights
 from tftrain.run.hyperparameters import Hyperparameters
 from tftrain.run.monitor import Monitor
 from tftrain.run.options import Options
-from tftrain.run.progress import Progress
+from tftrain.run.progress import Call, Progress
 from tftrain.run.settings import Settings
 from tftrain.support.types import Logs
 
@@ -103,6 +103,15 @@ class Run:
         self.final_weights.reset()
         self.callbacks.forget_patience()
 
+    def begin_call(self, call: Call) -> None:
+        """As a further `Model.fit` does: from the weights that the last call ended with, and with fresh callbacks."""
+        self.runners["train"].end_group()
+        self.progress.begin_call(call)
+        self.move_to_epoch(call.epoch)
+        self.final_weights.reset()
+        self.callbacks.reset({})
+        self.learner.rate.reset()
+
     def move_to_epoch(self, epoch: int) -> None:
         self.progress.move_to_epoch(epoch)
         self.untraced = self.untraced and self.untraced._replace(metrics=[])
@@ -110,7 +119,6 @@ class Run:
     def finish_epoch(self, logs: Logs) -> None:
         add_epoch(self.history, self.progress.epoch, logs)
         self.move_to_epoch(self.progress.epoch + 1)
-        self.choose_monitor(logs)
 
     def choose_monitor(self, logged: Collection[str]) -> None:
         self.monitor.choose(logged)

@@ -23,7 +23,7 @@ from tftrain.support.types import State
 
 _OF_OPTIONS = "metrics weighted_metrics loss_weights schedule callbacks saving seed regularize accumulate freeze"
 _OF_OPTIONS += " on_nan jit"
-_OF_REQUEST = "batch_size shuffle steps val_steps val_every"
+_OF_REQUEST = "batch_size shuffle steps val_steps val_every class_weight"
 
 
 class Change(NamedTuple):

@@ -1,13 +1,17 @@
 """Checks of single arguments. Each error names the argument, what came and what is expected."""
 
 import difflib
+import functools
 import math
 import numbers
 import os
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def describe(value: object) -> str:
@@ -70,3 +74,19 @@ def known_keys(what: str, given: Iterable[Any], known: Iterable[str]) -> None:
     for key in given:
         if key not in known:
             raise ValueError(f"Unknown {what} {key!r}. {nearest(key, known)}")
+
+
+def screened_by(
+    check: Callable[[tuple[object, ...], Mapping[str, object]], None],
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """Lets `check` see a function's arguments before Python binds them, and so give a better error."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(function)
+        def screened(*positional: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+            check(positional, named)
+            return function(*positional, **named)
+
+        return screened
+
+    return decorate

@@ -8,6 +8,7 @@ from typing import Any
 class Notes:
     # Of a model.
     classic_run: Any = None
+    keras_run: Any = None
     was_called: bool = False
     warned_of_order: bool = False
     last_weight: int | None = None  # Its checksum as the latest call left it, until weights are loaded.

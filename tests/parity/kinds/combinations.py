@@ -118,7 +118,7 @@ AXES = {
     "reduction": ("sum_over_batch_size", "sum_over_batch_size", "sum", *["mean_with_sample_weight"] * KERAS_3),
     "accumulate": (1, 2, 2, 3),
     "jit": (True, "auto", *[False] * 3, *["eager"] * 4),
-    "entry": ("Trainer", "fit_one_epoch"),
+    "entry": ("Trainer", "fit_one_epoch", "fit"),
     "compiled": (False, True),
 }
 
@@ -138,7 +138,7 @@ def cases():
 
 def limits(form, options):
     """Moves a draw to where `Model.fit` can say what is right, at a fair cost."""
-    changes = {}
+    changes = {"compiled": True} if options["entry"] == "fit" else {}
     if form in (own_compute_loss, own_train_step):
         # Such a model trains by what it was compiled with, and Keras counts its samples.
         changes |= {"compiled": True, "reduction": "sum_over_batch_size"}

@@ -164,6 +164,8 @@ SHOWN_BY = {
     "Finite data with steps": [fewer_steps_than_batches],
 }
 
+OF_TRAINER_ALONE = {"Plain functions", "Flat metric lists", "Finite data with steps"}
+
 # On this Keras, `Model.fit` does as tftrain does.
 SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in metrics", "Flat metric lists"}
 
