@@ -18,6 +18,7 @@ from tftrain.support import arguments, urls
 _OPTIONS = [field.name for field in dataclasses.fields(Options) if field.default is dataclasses.MISSING]
 _KEYS = (*_OPTIONS, "loss", "optimizer", "parent_dir", "name", "pretrained")
 _SCHEDULES = ("constant", "cosine", "exponential", "one_cycle", "piecewise", "warmup")
+_UNITS = "per_step", "by_update"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # Keras takes some of these through **kwargs, where a signature does not show them.
 _OF_EVERY_OPTIMIZER = ("learning_rate", "clipnorm", "clipvalue", "global_clipnorm")
@@ -40,6 +41,8 @@ def trainer_arguments(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict
     if isinstance(given.get("saving"), Mapping):
         arguments.known_keys("key in saving:", given["saving"], [field.name for field in dataclasses.fields(Saving)])
         given["saving"] = Saving(**given["saving"])
+    if isinstance(given.get("rate_factors"), Mapping):
+        given["rate_factors"] = {key: _number(factor) for key, factor in given["rate_factors"].items()}
     if pretrained is not None:
         pretrained = dict(pretrained) if isinstance(pretrained, Mapping) else {"path": pretrained}
         arguments.known_keys("key in pretrained:", pretrained, ("path", "by_name", "skip_mismatch"))
@@ -99,7 +102,7 @@ def _optimizer(entry: Mapping[str, Any]) -> Any:
 
 def _schedule(entry: Any) -> schedules.Schedule:
     function, parameters = _named("schedule", entry, {name: getattr(schedules, name) for name in _SCHEDULES})
-    every_step = parameters.pop("per_step", False)
-    arguments.known_keys(f"parameter of {function.__name__}:", parameters, [*_parameters(function), "per_step"])
+    units = [getattr(schedules, name) for name in _UNITS if parameters.pop(name, False)]
+    arguments.known_keys(f"parameter of {function.__name__}:", parameters, [*_parameters(function), *_UNITS])
     schedule: schedules.Schedule = function(**parameters)
-    return schedules.per_step(schedule) if every_step else schedule
+    return units[-1](schedule) if units else schedule

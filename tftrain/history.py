@@ -1,4 +1,4 @@
-"""The values that a run logged, by epoch. Nothing here imports TensorFlow."""
+"""The values that a run logged, by epoch and by step. Nothing here imports TensorFlow."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from tftrain.support import arguments, directions, plots, urls
 from tftrain.support.types import StrPath
 
 HISTORY_FILE = "history.csv"
-VALIDATIONS_FILE = "validations.csv"
+_BY_STEP = {"validations": "validations.csv", "steps": "steps.csv"}  # The file of each attribute.
+FILES = HISTORY_FILE, *_BY_STEP.values()
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -31,6 +32,9 @@ class History:
         history: For each name, one value an epoch. It is NaN where an epoch did not log it.
         epoch: The epochs, from 0.
         validations: The values of `val_every` by name, with a list of their `"step"`.
+        steps: Likewise, the training loss since the point before, and the rate. A call has them if it has `val_every`,
+            or else every `log_every` steps if it has `max_steps` or `max_time`.
+        stopped_by: Why the latest call ended: `"epochs"`, `"max_steps"`, `"max_time"` or `"callback"`. Files lack it.
         monitor: The name and the mode that make the run's best weights.
 
     Example:
@@ -41,6 +45,8 @@ class History:
         self.epoch: list[int] = []
         self.history: Columns = {}
         self.validations: Columns = {}
+        self.steps: Columns = {}
+        self.stopped_by: str | None = None
         self.monitor: tuple[str, str] | None = None
 
     @classmethod
@@ -54,10 +60,11 @@ class History:
             history = tftrain.History.read("runs/done")
         """
         history = cls()
-        with urls.local(urls.location("run_dir", run_dir), HISTORY_FILE, VALIDATIONS_FILE) as path:
+        with urls.local(urls.location("run_dir", run_dir), *FILES) as path:
             history.history = _read_csv(file := path / HISTORY_FILE if path.is_dir() else path, "epoch")
-            if (path / VALIDATIONS_FILE).is_file():
-                history.validations = _read_csv(path / VALIDATIONS_FILE, "step")
+            for name, by_step in _BY_STEP.items():
+                if (path / by_step).is_file():
+                    setattr(history, name, _read_csv(path / by_step, "step"))
         epochs = history.history.pop("epoch")
         # history.csv counts from 1. pandas counts from 0, and so does a `CSVLogger`, which sorts its columns.
         is_logger = file.name != HISTORY_FILE and list(history.history) == sorted(history.history) and 1 not in epochs
@@ -78,12 +85,12 @@ class History:
         """
         if not isinstance(runs, Mapping):
             runs = {f"run {i + 1}" if isinstance(r, History) else str(r): r for i, r in enumerate(runs)}
-        curves: plots.Curves = {}
-        for label, run in runs.items():
-            history = run if isinstance(run, History) else History.read(run)
-            arguments.known_keys(f"value in {label}:", [name], history.history)
-            curves[label] = ([epoch + 1 for epoch in history.epoch], history._table[name])  # noqa: SLF001
-        return plots.panels({name: curves})
+        histories = {label: run if isinstance(run, History) else History.read(run) for label, run in runs.items()}
+        by, found = "step" if all(unit(history) == "step" for history in histories.values()) else "epoch", {}
+        for label, history in histories.items():
+            arguments.known_keys(f"value in {label}:", [name], own := curves(history, by))
+            found[label] = own[name]
+        return plots.panels({name: found}, by)
 
     def best_epoch(self, name: str | None = None, mode: str | None = None) -> int | None:
         """Returns the epoch, from 0, with the best finite value, or `None` if there is none.
@@ -105,23 +112,24 @@ class History:
         values = zip(self._table[name], self.epoch, strict=True)
         return min(((sign * v, epoch) for v, epoch in values if math.isfinite(v)), default=(0, None))[1]
 
-    def plot(self, path: StrPath | None = None) -> Any:
+    def plot(self, path: StrPath | None = None, *, by: str | None = None) -> Any:
         """Returns a matplotlib figure of the losses, the metrics and the rate, with the best epoch marked.
 
         Args:
             path: A file to save it to.
+            by: `"epoch"` or `"step"`. By default a run of fewer than two epochs goes by step, if it can.
 
         Example:
             history.plot("curves.png")
         """
-        if not self.epoch:
-            raise ValueError("This history has no finished epoch to plot.")
-        epochs = [epoch + 1 for epoch in self.epoch]
-        panels: dict[str, plots.Curves] = {}
-        for name in sorted(self.history, key=lambda name: name == "learning_rate"):
-            panels.setdefault(name.removeprefix("val_"), {})[name] = (epochs, self._table[name])
-        best = self.best_epoch()
-        figure = plots.panels(panels, mark=None if best is None else ("best epoch", best + 1))
+        by = unit(self) if by is None else arguments.choice("by", by, ("epoch", "step"))
+        if not (named := curves(self, by)):
+            raise ValueError(
+                f"This history has no finished {'epoch' if by == 'epoch' else 'stretch of steps'} to plot. "
+                "For a curve by step, pass val_every=, or max_steps= with a lower log_every."
+            )
+        best = self.best_epoch() if by == "epoch" else None
+        figure = plots.panels(by_panel(named), by, mark=None if best is None else ("best epoch", best + 1))
         if path is not None:
             figure.savefig(path)
         return figure
@@ -142,8 +150,9 @@ class History:
         return self.history
 
     def _cells(self) -> list[list[str]]:
-        names, columns = zip(*_columns(self.epoch, self._table), strict=True)
-        rows = [[str(epoch), *(f"{v:.4g}" for v in values)] for epoch, *values in zip(*columns, strict=True)]
+        by_step = [] if self.epoch else list((self.validations or self.steps).items())
+        names, columns = zip(*by_step or _columns(self.epoch, self._table), strict=True)
+        rows = [[f"{epoch:.0f}", *(f"{v:.4g}" for v in values)] for epoch, *values in zip(*columns, strict=True)]
         if len(rows) > 30:
             rows[10:-15] = [["..."] * len(names)]
         return [list(names), *rows]
@@ -173,6 +182,39 @@ def add_validation(history: History, step: int, logs: Mapping[str, float]) -> No
     _add_row(history.validations, len(history.validations.get("step", ())), {"step": step, **logs})
 
 
+def add_steps(history: History, step: int, logs: Mapping[str, float]) -> None:
+    _add_row(history.steps, len(history.steps.get("step", ())), {"step": step, **logs})
+
+
+def unit(history: History) -> str:
+    """What its curves go by, unless the user chooses."""
+    return "step" if len(history.epoch) < 2 and (history.steps or history.validations) else "epoch"
+
+
+def curves(history: History, by: str) -> plots.Curves:
+    """Of each name, without the points at which it is missing, so that those at which it is there are joined."""
+    by_epoch: dict[str, Any] = {by: [epoch + 1 for epoch in history.epoch], **history._table}  # noqa: SLF001
+    found: plots.Curves = {}
+    for table in [by_epoch] if by == "epoch" else [history.steps, history.validations]:
+        for name in (name for name in table if name != by):
+            points = [point for point in zip(table[by], table[name], strict=True) if not math.isnan(point[1])]
+            found[name] = [x for x, _ in points], [y for _, y in points]
+    return found
+
+
+def by_panel(named: plots.Curves) -> dict[str, plots.Curves]:
+    """A value shares its panel with those of the validation sets, whose first needs no second curve."""
+    parts = [name for name in named if name.endswith("_loss") and not name.startswith("val_")]
+    losses = [name for name in named if name.startswith("val_") and name.endswith("_loss") and name != "val_loss"]
+    sets = [name[4:-5] for name in losses if not name.endswith(tuple(f"_{part}" for part in parts))]
+    panels: dict[str, plots.Curves] = {}
+    for name in sorted(named, key=lambda name: name == "learning_rate"):
+        prefix = max((f"val_{own}_" for own in sets if name.startswith(f"val_{own}_")), key=len, default="val_")
+        if not (sets and name.startswith("val_") and f"val_{sets[0]}_{name[4:]}" in named):
+            panels.setdefault(name.removeprefix(prefix), {})[name] = named[name]
+    return panels
+
+
 def keep_before(history: History, epoch: int) -> None:
     rows = sum(earlier < epoch for earlier in history.epoch)
     history.epoch = history.epoch[:rows]
@@ -188,7 +230,7 @@ class CsvFiles:
 
     def texts(self) -> dict[str, str]:
         tables = {HISTORY_FILE: _columns(self.history.epoch, self.history.history)}
-        tables[VALIDATIONS_FILE] = list(self.history.validations.items())
+        tables |= {file: list(getattr(self.history, name).items()) for name, file in _BY_STEP.items()}
         return {file: self._text(file, columns) for file, columns in tables.items() if columns}
 
     def _text(self, file: str, columns: Sequence[tuple[str, Sequence[float]]]) -> str:

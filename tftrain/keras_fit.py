@@ -89,7 +89,7 @@ def fit(
         verbose: As in `Trainer`.
         callbacks: Keras callbacks.
         validation_split: The fraction of the arrays to hold out, from their end.
-        validation_data: `(x, y)`, `(x, y, sample_weight)`, or batches.
+        validation_data: `(x, y)`, `(x, y, sample_weight)`, batches, or a dict of several such sets by name.
         shuffle: Whether arrays, or the batches of a `PyDataset`, get a new order each epoch.
         class_weight: `{class: weight}` for the training loss, also of masks and sequences.
         sample_weight: The weights, if `x` is arrays.
@@ -112,7 +112,7 @@ def fit(
         raise ValueError("Call model.compile() before tftrain.fit, as before model.fit.")
     arguments.known_keys("option of tftrain.fit:", options, [*DEFAULT_OPTIONS, *_OF_LOADING])
     loading = {name: options.pop(name) for name in _OF_LOADING if name in options}
-    train, val = _data("x", x, y, sample_weight), _validation_data(validation_data)
+    train, val = _data("x", x, y, sample_weight), _validation_data(validation_data, x)
     if validation_split and val is None:
         train, val = split("validation_split", train, validation_split)
     epochs = _capped("max_epochs", arguments.count("epochs", epochs, 0)) or 0
@@ -226,7 +226,9 @@ def _data(name: str, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     return x
 
 
-def _validation_data(data: Any) -> Any:
+def _validation_data(data: Any, x: object) -> Any:
+    if kinds.are_named_sets(data, x):
+        return {name: _validation_data(own, x) for name, own in data.items()}
     parts = data if isinstance(data, (tuple, list)) else (data,)
     if len(parts) > 3:
         raise ValueError(f"validation_data must be (x, y) or (x, y, sample_weight); it has {len(parts)} items.")

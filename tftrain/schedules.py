@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tftrain.support import arguments
 from tftrain.support.types import RateFunction
 
-__all__ = ["Schedule", "constant", "cosine", "exponential", "one_cycle", "per_step", "piecewise", "warmup"]
+__all__ = ["Schedule", "by_update", "constant", "cosine", "exponential", "one_cycle", "per_step", "piecewise", "warmup"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,23 +27,31 @@ class Schedule:
         assert (0.5 * tftrain.schedules.constant(0.2))(7) == 0.1
     """
 
-    _function: RateFunction
+    of_epoch: RateFunction
     _text: str
     every_step: bool = False
+    of_updates: RateFunction | None = None  # A further factor.
 
     def __call__(self, epoch: float) -> float:
-        return self._function(epoch)
+        return self.of_epoch(epoch) if self.of_updates is None else self.of_epoch(epoch) * self.of_updates(epoch)
 
     def __mul__(self, other: RateFunction | float) -> Schedule:
         factor = _as_schedule(other)
         every_step = self.every_step or factor.every_step
-        return Schedule(lambda epoch: self(epoch) * factor(epoch), f"{self} * {factor}", every_step)
+        of_updates = self.of_updates or factor.of_updates
+        if self.of_updates and factor.of_updates:
+            of_updates = _product(self.of_updates, factor.of_updates)
+        return Schedule(_product(self.of_epoch, factor.of_epoch), f"{self} * {factor}", every_step, of_updates)
 
     def __rmul__(self, other: RateFunction | float) -> Schedule:
         return _as_schedule(other) * self
 
     def __repr__(self) -> str:
         return self._text
+
+
+def _product(first: RateFunction, second: RateFunction) -> RateFunction:
+    return lambda at: first(at) * second(at)
 
 
 def _as_schedule(value: RateFunction | float) -> Schedule:
@@ -176,4 +184,21 @@ def per_step(schedule: RateFunction) -> Schedule:
         assert tftrain.schedules.per_step(tftrain.schedules.warmup(1, start=0))(0.5) == 0.5
     """
     inner = _as_schedule(schedule)
-    return Schedule(inner, f"per_step({inner})", every_step=True)
+    return Schedule(inner.of_epoch, f"per_step({inner})", True, inner.of_updates)
+
+
+def by_update(schedule: RateFunction) -> Schedule:
+    """The same schedule, with the number of updates that the optimizer has done in place of the epoch.
+
+    It needs no length of an epoch. A group of `accumulate` batches is one update, and a skipped batch is none. A factor
+    that stands outside it still counts epochs.
+
+    Args:
+        schedule: Any function `number -> rate`. Its `epochs` are then updates.
+
+    Example:
+        decay = tftrain.schedules.cosine(0.01, 1000) * tftrain.schedules.warmup(100, start=0)
+        assert tftrain.schedules.by_update(decay)(500) == 0.005
+    """
+    inner = _as_schedule(schedule)
+    return Schedule(lambda epoch: 1.0, f"by_update({inner})", of_updates=inner)

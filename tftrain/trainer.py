@@ -22,8 +22,9 @@ from tftrain.compat.types import (
     Tensor,
     Variable,
 )
+from tftrain.engine.context import current
 from tftrain.engine.learner import Learner
-from tftrain.engine.steps import Steps, current
+from tftrain.engine.steps import Steps
 from tftrain.errors import CheckpointError
 from tftrain.history import History
 from tftrain.loop import epochs as loop
@@ -75,6 +76,9 @@ class Trainer(Steps):
         tensorboard: Whether to write event files into `run_dir`.
         profile: The first and last step, from 1, to record for TensorBoard's profiler.
         read_ahead: `False` reads the data in the caller's thread, rather than in the background.
+        rate_factors: `{layer or its name: the factor of its learning rate}`. The innermost entry wins.
+        scores: `{name: function(y, prediction)}`. Each gets the NumPy arrays of a whole validation or evaluation, and
+            returns a number, or a dict of numbers by their own names.
 
     Example:
         trainer = tftrain.Trainer(model, loss, "adam", metrics=["accuracy"], run_dir="runs/first")
@@ -107,12 +111,14 @@ class Trainer(Steps):
         tensorboard: bool = False,
         profile: tuple[int, int] | None = None,
         read_ahead: bool = True,
+        rate_factors: Mapping[Layer | str, float] | None = None,
+        scores: Mapping[str, Callable[[Any, Any], Any]] | None = None,
     ) -> None:
         options = Options(
             metrics=metrics, weighted_metrics=weighted_metrics, loss_weights=loss_weights, schedule=schedule,
             callbacks=callbacks, run_dir=run_dir, saving=saving, seed=seed, unpack=unpack, regularize=regularize,
             accumulate=accumulate, freeze=freeze, on_nan=on_nan, jit=jit, verbose=verbose, log_every=log_every,
-            tensorboard=tensorboard, profile=profile, read_ahead=read_ahead,
+            tensorboard=tensorboard, profile=profile, read_ahead=read_ahead, rate_factors=rate_factors, scores=scores,
         )  # fmt: skip
         self._set_up(model, loss, optimizer, options)
 
@@ -206,7 +212,8 @@ class Trainer(Steps):
         Args:
             train: Arrays `(x, y)`, a `tf.data.Dataset`, a `PyDataset`, an iterable of batches, or a function
                 `epoch -> one of those`.
-            val: Validation data of the same kinds, or the fraction of the arrays to hold out, from their end.
+            val: Validation data of the same kinds, a dict of several such sets by name, or the fraction of the arrays
+                to hold out, from their end.
             epochs: The total for the run, with those of earlier calls.
             batch_size: For arrays. It may be `{first_epoch: size}`.
             shuffle: Whether arrays get a new order each epoch. `"batches"` also reorders a `PyDataset` or a list.

@@ -28,8 +28,9 @@ _KEYS = {
     "checksum rate next_rate skipped sample loaders limits finished optimizer_origin calls",
     Means: "samples sums counts latest",
     Plan: "decided_for mode reason shapes xla_forms careful stand_ins usual_rows",
-    History: "epoch history validations",
+    History: "epoch history validations steps",
 }
+_MEANS = "means", "window"
 
 
 def capture(run: Run, read: Callable[[Variable], np.ndarray]) -> State:
@@ -51,8 +52,9 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray]) -> State:
     }
     monitor = {"monitor": run.monitor.goal, "best": run.monitor.best}
     files = json.dumps(run.progress.files)  # As text, because a long run has thousands.
+    means = {name: _fields(getattr(run.progress, name)) for name in _MEANS}
     return {
-        "progress": {**_fields(run.progress), "means": _fields(run.progress.means), "files": files, **monitor},
+        "progress": {**_fields(run.progress), **means, "files": files, **monitor},
         "history": _fields(run.history),
         "settings": run.settings.values,
         "verbose": run.options.verbose != 0,
@@ -76,7 +78,8 @@ def progress_of(state: State) -> Progress:
     saved = state["progress"]
     files = {int(epoch): names for epoch, names in json.loads(saved["files"]).items()}
     fields: State = copy.deepcopy(_of(Progress, saved)) | {"files": files}
-    return Progress(**fields, means=Means(**_of(Means, saved["means"])))
+    fields |= {name: Means(**_of(Means, saved[name])) for name in _MEANS}
+    return Progress(**fields)
 
 
 def history_of(state: State) -> History:

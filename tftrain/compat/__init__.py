@@ -26,9 +26,11 @@ from tftrain.compat.optimizers import (
     is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members,
     move_into_scope, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source,
     step_counter, unlisted_variables, unused_copy, optimizer_serial_number, first_rates, updating_with, adam_moments,
+    updates_done,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed
+from tftrain.compat.rates import scaled_rates
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,
     variable_name, write,

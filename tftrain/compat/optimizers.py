@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain.compat.patching import patched
-from tftrain.compat.types import Optimizer, Variable
+from tftrain.compat.types import Optimizer, Tensor, Variable
 from tftrain.compat.variables import copies, is_variable, read, serial_number, write
 from tftrain.compat.version import KERAS_3, is_stock, keras
 
@@ -64,26 +64,26 @@ def member_for(optimizer: Optimizer, variable: Variable) -> Any:
     return optimizer.optimizers[optimizer._var_to_optimizer_idx[optimizer._var_key(variable)]]
 
 
-def _is_legacy(optimizer: Optimizer) -> bool:
+def is_legacy(optimizer: Optimizer) -> bool:
     """The optimizers of TensorFlow 2.10, later kept as `optimizers.legacy`."""
     return hasattr(optimizer, "_hyper")
 
 
 def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-    if _is_legacy(optimizer):
+    if is_legacy(optimizer):
         optimizer._create_all_weights(variables)
     else:
         optimizer.build(list(variables))
 
 
 def optimizer_is_built(optimizer: Optimizer) -> bool:
-    if _is_legacy(optimizer):
+    if is_legacy(optimizer):
         return bool(optimizer._slots) or optimizer._iterations is not None
     return bool(optimizer.built if KERAS_3 else getattr(optimizer, "_built", False))
 
 
 def optimizer_knows(optimizer: Optimizer, variable: Variable) -> bool:
-    if _is_legacy(optimizer):
+    if is_legacy(optimizer):
         return not optimizer._slots or getattr(variable, "_unique_id", None) in optimizer._slots
     known = optimizer._trainable_variables_indices if KERAS_3 else optimizer._index_dict
     return optimizer._var_key(variable) in known
@@ -92,7 +92,7 @@ def optimizer_knows(optimizer: Optimizer, variable: Variable) -> bool:
 def optimizer_variables(optimizer: Optimizer) -> list[Any]:
     """All of an optimizer's state but its rate, which only Keras 3 lists."""
     variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
-    rate = None if _is_legacy(optimizer) else optimizer._learning_rate
+    rate = None if is_legacy(optimizer) else optimizer._learning_rate
     return [variable for variable in variables if variable is not rate]
 
 
@@ -119,9 +119,15 @@ def step_counter(optimizer: Optimizer) -> Any:
     return optimizer._iterations if KERAS_3 else optimizer.iterations
 
 
+def updates_done(optimizer: Optimizer, further_steps: int = 0) -> Tensor:
+    """Now, or once it has been given so many more gradients."""
+    steps = copies(step_counter(optimizer))[0].read_value() + further_steps
+    return steps // (getattr(optimizer, "gradient_accumulation_steps", None) or 1)
+
+
 def optimizer_serial_number(optimizer: Any) -> int | None:
     """Its place among all that the process has made. A legacy optimizer makes no variable until it is used."""
-    if not is_keras_optimizer(optimizer) or _is_legacy(inner_optimizer(optimizer)):
+    if not is_keras_optimizer(optimizer) or is_legacy(inner_optimizer(optimizer)):
         return None
     return serial_number(step_counter(inner_optimizer(optimizer)))
 
@@ -156,7 +162,7 @@ def rate_source(optimizer: Optimizer) -> Any:
     """An optimizer's rate: a variable, a `LearningRateSchedule` or a function."""
     if isinstance(optimizer, _MULTI) and not is_multi(optimizer):
         return lambda: float("nan")  # Its own variable means nothing, so nothing may claim to set it.
-    if _is_legacy(optimizer):
+    if is_legacy(optimizer):
         optimizer._create_hypers()
         return optimizer._hyper["learning_rate"]
     return optimizer._learning_rate
@@ -182,7 +188,7 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
     rate = rate if callable(rate) or isinstance(rate, float) else float(read(rate))
     twin = object.__new__(type(optimizer))
     _base(type(optimizer)).__init__(twin, name="twin", **({"learning_rate": rate} if KERAS_3 else {}))
-    if _is_legacy(optimizer):
+    if is_legacy(optimizer):
         twin._hyper.update(optimizer._hyper, learning_rate=rate)
     elif not KERAS_3:
         twin._learning_rate = twin._build_learning_rate(rate)
@@ -219,7 +225,7 @@ def move_into_scope(optimizer: Optimizer) -> None:
     inner = inner_optimizer(optimizer)
     for part in {id(part): part for part in (inner, *members(inner))}.values():
         twin = clone_optimizer(part, same_rate=True)
-        if not _is_legacy(part):
+        if not is_legacy(part):
             write(step_counter(twin), read(step_counter(part)))
         fresh = vars(twin)
         vars(part).update({name: v for name, v in fresh.items() if name not in ("_optimizer_map", "_inner_optimizers")})
@@ -230,7 +236,7 @@ def move_into_scope(optimizer: Optimizer) -> None:
 
 def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     """Apply gradients that are already summed over the replicas."""
-    legacy = _is_legacy(optimizer)
+    legacy = is_legacy(optimizer)
     summed = {"experimental_aggregate_gradients": False} if legacy else {"skip_gradients_aggregation": True}
     if not KERAS_3:  # Its sum over one replica refuses a mix of tensors from inside and outside a `tf.cond`.
         pairs = [(tf.identity(gradient), variable) for gradient, variable in pairs]

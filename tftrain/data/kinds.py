@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain import compat
+from tftrain.data import batches
 from tftrain.data.indexed import ArraySource, IndexedSource
 from tftrain.data.seeds import borrowed_globals, derive
 from tftrain.data.sources import DatasetSource, IteratorSource, Reading, Source
@@ -20,6 +21,19 @@ def is_array(value: Any) -> bool:
 
 def are_arrays(data: Any) -> bool:
     return isinstance(data, (tuple, Mapping)) or is_array(data)
+
+
+def are_named_sets(val: Any, train: Any) -> bool:
+    """Whether a dict holds several sets of data, rather than the arrays of one."""
+    if not isinstance(val, Mapping) or (isinstance(train, Mapping) and train.keys() == val.keys()):
+        return False
+
+    def is_set(value: Any) -> bool:
+        if isinstance(value, Mapping):
+            return isinstance(train, Mapping)
+        return is_array(train) or not (is_array(value) or (isinstance(value, list) and batches.is_values(value)))
+
+    return all(map(is_set, val.values()))
 
 
 def is_function(data: Any) -> bool:

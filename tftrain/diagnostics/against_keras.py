@@ -65,7 +65,7 @@ def _with_tftrain(trial: Scratch, batches: list[Any]) -> tuple[Handle, _Run]:
     jit = trial.original.options.jit
     jit = jit if jit == "eager" or not trial.original.learner.random_states() else False  # XLA draws other numbers.
     as_keras = {"schedule": None, "seed": None, "accumulate": 1, "regularize": True, "freeze": freeze or None}
-    twin = trial.twin(note_weights, jit=jit, **as_keras)
+    twin = trial.twin(note_weights, jit=jit, rate_factors=None, **as_keras)
     history = twin.trainer.fit(lambda epoch: batches[epoch : epoch + 1], epochs=len(batches)).history
     trial.stash.put_back()
     return twin, _Run([{name: row[at] for name, row in history.items()} for at in range(len(batches))], weights)

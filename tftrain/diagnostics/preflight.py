@@ -25,6 +25,7 @@ from tftrain.engine.stash import Stash
 from tftrain.errors import NonFiniteError
 from tftrain.handle import Handle
 from tftrain.run.final_weights import same_arrays
+from tftrain.run.request import Request
 from tftrain.storage import weights
 from tftrain.trainer import Trainer
 
@@ -91,9 +92,9 @@ def _problems(trial: Scratch, train: Data, val: Data | None) -> Iterator[targets
     if seconds_a_batch > max(1.5 * step_seconds, 0.004):
         message = f"A batch takes {seconds_a_batch * 1e3:.0f} ms to load, and its step {step_seconds * 1e3:.1f} ms."
         yield "input", message, "Load in parallel (workers=, num_parallel_calls=), or cache the batches."
-    if val is not None:
+    for _, data in Request(train=train, val=val).val_sets.values():
         try:
-            source = trial.source(val)
+            source = trial.source(data)
             sample = list(read(source, 2))
             yield from targets.problems(learner, sample[0][0], _targets(source, sample))
             if not np.isfinite(loss := trial.twin().trainer.evaluate(sample).get("loss", 0)):

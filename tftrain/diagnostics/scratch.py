@@ -46,6 +46,7 @@ class Scratch:
         with self.original.learner.replicas.scope():
             vars(self.model).update({name: compat.unused_copy(own) for name, own in self.own_optimizers.items()})
         plain = {"callbacks": [hooks], "seed": self.original.options.seed or 0, "unpack": None, "preprocess": False}
+        plain["scores"] = None  # A few batches are no whole set.
         twin: Handle = self.original.twin(**{**_QUIET, **plain, **changes})
         return twin
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from tftrain.compat import keras
 from tftrain.compat.types import Tensors, Variable
 from tftrain.data import batches
 from tftrain.data.batches import Batch, Shape
+from tftrain.data.feed import MAX_CHUNK_BATCHES
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import class_weights, metrics, outputs, ranges, steps, watch
+from tftrain.engine import class_weights, in_order, metrics, ranges, steps, watch
+from tftrain.engine.context import StepContext, Update, current
 from tftrain.engine.learner import Learner, unique
 from tftrain.engine.loss import Term
-from tftrain.engine.outputs import Outputs
+from tftrain.engine.outputs import Outputs, probe
 from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater
 from tftrain.errors import warn
@@ -32,7 +35,7 @@ class Counters(NamedTuple):
     step: Any
 
 
-Handover = tuple[Updater, list[Variable], int]  # The optimizer, variables and slot of one `steps.Update`.
+Handover = tuple[Updater, list[Variable], int]  # The optimizer, variables and slot of one `Update`.
 _COUNTERS = Counters(tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int64))
 
 
@@ -48,8 +51,11 @@ class Forward:
         """Traces for `shapes`; without them it stays eager, and runs `batch` once to no effect."""
         self._learner, self.training, self._layout, self._dense = learner, training, batch.form.layout, dense
         self.own_step = learner.uses_models_step(training)
+        self.keeps_predictions = not training and bool(learner.objective.scores)
         self.columns: list[str] = []  # The name of each value. Those of one name are averaged, and then added.
-        self.updates: list[Handover] = []
+        self.updates: list[Handover] = []  # Those that are left to the guard.
+        self._applied: list[Handover] = []
+        self._repeats = False
         self.probed: list[str] = []  # What each probe looks at, outputs first.
         self.outputs = 0
         self.lookups: list[str] = []  # What each value of "in_range" is about.
@@ -69,7 +75,7 @@ class Forward:
             self._function = traced.get_concrete_function(self.specs, _COUNTERS)
             self.graph = self._function.graph
             # Older optimizers use bare handles, so the function does not list their variables.
-            used = [*self._function.variables, *self._own_optimizer_variables()]
+            used = [*self._function.variables, *self._optimizer_variables()]
             by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
             self.variables = list(by_handle.values())
             self.written = [by_handle[id(h)] for h in compat.written_handles(self.graph) if id(h) in by_handle]
@@ -123,15 +129,27 @@ class Forward:
         """What the step logs, as far as can be told before it has run."""
         return [*self.columns, *metrics.as_floats(metrics.results(self.metrics)), *self.python_metrics]
 
+    def most_updates(self) -> int:
+        """That one step may give the main optimizer. A model's own step does not tell."""
+        main = self._learner.updaters.get("")
+        count = sum(updater is main and not slot for updater, _, slot in (*self.updates, *self._applied))
+        return MAX_CHUNK_BATCHES if self.own_step else 1 if self._learner.accumulates else max(count, 1)
+
     def _build_optimizers(self) -> None:
         learner = self._learner
         for updater, variables, slot in self._offered:
             learner.build_optimizer(updater, variables, slots=(slot + 1) * learner.accumulates)
-            updater.trained = unique(v for owner, trained, _ in self.updates if owner is updater for v in trained)
+            handed = [trained for owner, trained, _ in (*self.updates, *self._applied) if owner is updater]
+            updater.trained = unique(variable for trained in handed for variable in trained)
         if self.own_step and self.training and "" in learner.updaters:
             learner.build_optimizer(learner.updaters[""], [])
         if self.training and not self.own_step and not self._offered:
             warn("The model has no trainable weights, so training will not change them.")
+        if self._repeats:
+            warn(
+                "train_step hands over the same variables twice for one optimizer. Both gradients are of the weights "
+                "as the step found them, and are applied after it. Pass now=True if the second should see the first."
+            )
         if self.without_gradient:
             warn(f"These weights get no gradient, and will not change: {', '.join(self.without_gradient)}.")
 
@@ -146,25 +164,30 @@ class Forward:
         for variable, mean in zip(statistics, replicas.first(result.pop("statistics")), strict=True):
             compat.write(variable, mean)
         # Metrics see the whole batch, so that those that do not add up match one device too.
+        kept = []
         for given in result.pop("for_metrics"):
             joined = tf.nest.map_structure(lambda v: v if v is None else replicas.join(v, counters.samples), given)
-            learner.metrics.update(*joined)
+            kept += [joined[:2]] * self.keeps_predictions
+            if learner.metrics.wanted:
+                learner.metrics.update(*joined)
         gradients, checks = result.pop("gradients"), {} if replicas.strategy else ranges.check_lookups()
         self.lookups, in_range = list(checks), tf.convert_to_tensor(list(checks.values()), tf.bool)
-        return {**replicas.first(result), "gradients": gradients, "in_range": in_range}
+        return {**replicas.first(result), "gradients": gradients, "in_range": in_range, "kept": kept}
 
     def _on_replica(self, leaves: list[Any], counters: Counters, statistics: list[Any]) -> dict[str, Any]:
         learner = self._learner
         leaves = [tf.sparse.to_dense(v) if self._dense and isinstance(v, tf.SparseTensor) else v for v in leaves]
         leaves, shard = learner.replicas.split(leaves, counters.samples)
-        context = steps.current.context = steps.StepContext(shard, self.training, counters.epoch, counters.step)
+        context = current.context = StepContext(shard, self.training, counters.epoch, counters.step)
         try:
             with context.counting:
                 returned = self._call_step(*batches.rebuild(self._layout, iter(leaves)))
                 terms = self._checked_logs(returned, context)
+                in_order.finish(learner, context)
         finally:
-            steps.current.context = None
-        gradients, weights = self._note_updates(context)
+            current.context = None
+        waiting = self._note_updates(context)
+        gradients = [[gradient for gradient, _ in update.reached()] for update in waiting]
         self.seen = tf.nest.map_structure(_spec, context.for_metrics[0][:2]) if context.for_metrics else None
         named = Outputs(learner.model, context.prediction)
         paths = [] if context.prediction is None else named.paths
@@ -182,9 +205,11 @@ class Forward:
             "values": tf.cast(numbers[: len(means)], tf.float64),
             "probes": numbers[len(means) :],
             "gradients": gradients,
-            "counts": weights,
+            "counts": [update.count for update in waiting],
+            "when": {place: update.when for place, update in enumerate(waiting) if update.when is not None},
+            "norm": tf.convert_to_tensor(context.norm),
             "statistics": local_statistics,
-            "for_metrics": context.for_metrics if learner.metrics.wanted else [],
+            "for_metrics": context.for_metrics if learner.metrics.wanted or self.keeps_predictions else [],
         }
 
     def _call_step(self, x: Tensors, y: Tensors, sample_weight: Tensors) -> Mapping[str, Any]:
@@ -194,7 +219,9 @@ class Forward:
             sample_weight = class_weights.sample_weights(learner.class_weight, learner.model, x, y, sample_weight)
         if self.own_step:
             step = learner.model.train_step if self.training else learner.model.test_step
-            returned = compat.autograph(step)(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
+            main = learner.updaters.get("") if self.training else None
+            with main.with_factors(self._own_optimizers(), learner.model.trainable_weights) if main else nullcontext():
+                returned = compat.autograph(step)(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
         else:
             returned = compat.autograph(getattr(learner.steps, name))(x, y, sample_weight)
         if tf.is_tensor(returned):
@@ -204,15 +231,15 @@ class Forward:
         nested = [value if isinstance(value, Mapping) else {key: value} for key, value in returned.items()]
         return {key: value for values in nested for key, value in values.items()}
 
-    def _checked_logs(self, logs: Mapping[str, Any], context: steps.StepContext) -> list[Term]:
+    def _checked_logs(self, logs: Mapping[str, Any], context: StepContext) -> list[Term]:
         """One for each column."""
         for name, value in logs.items():
             if not isinstance(name, str) or name == "learning_rate" or tf.nest.is_nested(value):
                 raise ValueError(f"A step cannot log {name!r}: it needs a free name, and a tensor as its value.")
-        if self._learner.metrics.wanted and not context.for_metrics and not self.own_step:
+        if (self._learner.metrics.wanted or self.keeps_predictions) and not context.for_metrics and not self.own_step:
             raise ValueError(
-                "metrics= is given, but the step does not feed them. Call self.update_metrics(y, prediction) "
-                "in your train_step and val_step."
+                "metrics= or scores= is given, but the step does not feed them. "
+                "Call self.update_metrics(y, prediction) in your train_step and val_step."
             )
         whole = {name: Term(logs[name], context.samples()) for name in sorted(logs, key=lambda name: name != "loss")}
         whole |= context.parts
@@ -231,32 +258,36 @@ class Forward:
                 pending += [consumer for output in op.outputs for consumer in output.consumers()]
         return {name for name, value in self._logged.items() if getattr(value, "op", None) in reached}
 
-    def _note_updates(self, context: steps.StepContext) -> tuple[list[list[Any]], list[Any]]:
-        """The gradients of each of `updates`, and its weight under `accumulate`."""
-        self._offered = [(update.updater, update.variables, update.slot) for update in context.updates]
-        self.updates, gradients, counts = [], [], []
-        for update in context.updates:
-            kept = [pair for pair in zip(update.gradients, update.variables, strict=True) if pair[0] is not None]
-            if kept:
-                self.updates.append((update.updater, [variable for _, variable in kept], update.slot))
-                gradients.append([gradient for gradient, _ in kept])
-                counts.append(update.count)
-            elif not context.slots:  # Of a loss in several slots, one may be a constant.
-                self.updates.clear()
-                break
-        pairs = (pair for update in context.updates for pair in zip(update.gradients, update.variables, strict=True))
-        self.sparse_numbers = sum(math.prod(v.shape) for g, v in pairs if isinstance(g, tf.IndexedSlices))
-        reached = {id(variable) for _, variables, _ in self.updates for variable in variables}
-        offered = unique(variable for _, variables, _ in self._offered for variable in variables)
-        self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]
-        if context.updates and not self.training:
-            raise ValueError("val_step must not hand over gradients.")
-        if self.training and not (self.own_step or self.updates or context.has_nothing_to_train):
+    def _note_updates(self, context: StepContext) -> list[Update]:
+        """Returns those that are left to the guard."""
+
+        def handovers(updates: list[Update]) -> list[Handover]:
+            return [(update.updater, [variable for _, variable in update.reached()], update.slot) for update in updates]
+
+        every, waiting = (
+            [*context.updates, *context.applied],
+            [update for update in context.updates if update.reached()],
+        )
+        is_cut = len(waiting) < len(context.updates) and not context.slots  # Of several slots, one may be a constant.
+        if (
+            self.training
+            and not (self.own_step or context.has_nothing_to_train)
+            and (is_cut or not (waiting or context.applied))
+        ):
             raise ValueError(
                 "train_step handed over no gradient. Call self.minimize(tape, loss), with a loss that depends "
                 "on the variables, and do not call the optimizer yourself."
             )
-        return gradients, counts
+        self._offered = [(update.updater, update.variables, update.slot) for update in every]
+        self.updates, self._applied = handovers(waiting), handovers(context.applied)
+        sure = [(u.updater, u.slot, id(v)) for u in waiting if u.when is None for _, v in u.reached()]
+        self._repeats = len(set(sure)) < len(sure)
+        sparse = [v for update in waiting for g, v in update.reached() if isinstance(g, tf.IndexedSlices)]
+        self.sparse_numbers = sum(math.prod(variable.shape) for variable in sparse)
+        reached = {id(variable) for update in every for _, variable in update.reached()}
+        offered = unique(variable for update in every for variable in update.variables)
+        self.without_gradient = [compat.variable_name(variable) for variable in offered if id(variable) not in reached]
+        return waiting
 
     def _batch_statistics(self) -> list[Any]:
         """BatchNorm's moving statistics, which would drift apart between replicas."""
@@ -265,22 +296,29 @@ class Forward:
         layers = [layer for layer in self._learner.layers() if hasattr(layer, "moving_variance")]
         return [v for layer in layers if layer.trainable for v in (layer.moving_mean, layer.moving_variance)]
 
-    def _own_optimizer_variables(self) -> list[Any]:
-        """Of the optimizers that a model holds for its own `train_step`."""
+    def _optimizer_variables(self) -> list[Any]:
+        """Of the optimizers that the step itself calls."""
+        updaters = unique(updater for updater, _, _ in self._applied)
+        own = [v for optimizer in self._own_optimizers() for v in compat.optimizer_variables(optimizer)]
+        return own + [v for updater in updaters for v in (*updater.variables(), *updater.unlisted_variables())]
+
+    def _own_optimizers(self) -> list[Any]:
+        """Those that a model holds for its own `train_step`."""
         held = list(vars(self._learner.model).values()) if self.own_step else []
         held += [item for value in held if isinstance(value, (list, tuple)) for item in value]
         held += [item for value in held if isinstance(value, dict) for item in value.values()]
-        return [v for value in held if compat.is_keras_optimizer(value) for v in compat.optimizer_variables(value)]
+        return list(filter(compat.is_keras_optimizer, held))
 
     def _dry_run(self, batch: Batch) -> list[Any]:
         learner = self._learner
 
         def changeable() -> list[Any]:
-            found = [*learner.weights(), *self._own_optimizer_variables(), *learner.random_states()]
+            found = [*learner.weights(), *self._optimizer_variables(), *learner.random_states()]
             found += [*learner.metric_variables(), *watch.reachable_variables(learner.read_by_steps())]
             return unique(map(compat.tf_variable, found))
 
-        before = {id(variable): variable.read_value() for variable in changeable()}
+        updated = [compat.tf_variable(v) for u in learner.updaters.values() for v in u.variables_so_far()]
+        before = {id(variable): variable.read_value() for variable in (*changeable(), *updated)}
 
         def note_first_value(create: Callable[..., Any], **options: Any) -> Any:
             variable = create(**options)
@@ -306,11 +344,3 @@ class Forward:
 
 def _spec(value: Any) -> Any:
     return tf.type_spec_from_value(value) if tf.is_tensor(value) else None
-
-
-def probe(values: Any) -> Any:
-    """A scalar that is finite if all the values are. A sum is the cheapest such thing."""
-    flat = [value.values if isinstance(value, tf.IndexedSlices) else value for value in tf.nest.flatten(values)]
-    flat = [v for v in tf.nest.flatten(flat, expand_composites=True) if tf.is_tensor(v) and v.dtype.is_floating]
-    sums = [tf.cast(tf.reduce_sum(outputs.full_precision(value)), tf.float32) for value in flat]
-    return tf.add_n(sums) if sums else tf.constant(0.0)

@@ -13,14 +13,14 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat.types import Gradient, Optimizer, Tensor, Variable
-from tftrain.engine import outputs
 from tftrain.engine.conditional import Branches, Choices, EarlyChoices
-from tftrain.engine.forward import Counters, Forward, probe
+from tftrain.engine.forward import Counters, Forward
 from tftrain.engine.learner import Learner, unique
-from tftrain.engine.updates import Updater, current_rate
+from tftrain.engine.outputs import probe
+from tftrain.engine.updates import Updater, current_rate, gradient_norm, half_squared
 
 # The columns of a step's record. The logged values follow them, and then what each is a mean over.
-STATUS, CULPRIT, RATE, VALUES = range(4)
+STATUS, CULPRIT, RATE, NORM, VALUES = range(5)
 GOOD, BAD, NOT_RUN, SUSPECT, OUT_OF_RANGE = map(float, range(5))
 
 # Within these bounds no update adds 1e31 to anything, and less than that cannot make a finite float32 infinite.
@@ -56,17 +56,21 @@ class GuardedStep:
         changed = [compat.variable_name(named.get(id(v), v)) for v in (*self._checked, *self._updated)]
         return self._forward.probed + [f"the gradient of {n}" for n in names] + [f"the update of {n}" for n in changed]
 
-    def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Any]:
-        """The step's record, and the new count of bad batches in a row."""
+    def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Any, Any]:
+        """The step's record, the new count of bad batches in a row, and the predictions if they are kept."""
         forward = self._forward
         if not forward.training:
-            return _record(forward(leaves, counters), GOOD, 0, 0), controls.bad_in_a_row
+            result = forward(leaves, counters)
+            return _record(result, GOOD, 0, 0), controls.bad_in_a_row, result["kept"]
         alive = controls.bad_in_a_row < controls.patience
         rate = self._set_rates(controls.rates, alive)
         before = [variable.read_value() for variable in forward.written]
         result = forward(leaves, counters)
 
-        sizes = [tf.stack(list(map(self._size, group))) for group in self._learner.replicas.first(result["gradients"])]
+        gradients = self._learner.replicas.first(result["gradients"])
+        size_of = {id(gradient): self._size(gradient) for group in gradients for gradient in group}
+        sizes = [tf.stack([size_of[id(gradient)] for gradient in group]) for group in gradients]
+        result["norm"] = self._norm(gradients, size_of, result["norm"])
         sound = [tf.reduce_all(tf.math.is_finite(group)) for group in sizes]
         written = _probes(self._checked)
         good = alive & tf.math.is_finite(result["probes"][forward.outputs]) & tf.reduce_all(tf.math.is_finite(written))
@@ -87,7 +91,7 @@ class GuardedStep:
                 self._apply_accumulated(updater, ends_group)
         status = tf.where(good, GOOD, tf.where(suspect, SUSPECT, tf.where(alive, BAD, NOT_RUN)))
         finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *sizes, written, updated], 0))
-        return _record(result, status, _first_false(finite), rate, alive), bad_in_a_row
+        return _record(result, status, _first_false(finite), rate, alive), bad_in_a_row, []
 
     def _set_rates(self, rates: Sequence[Any], alive: Tensor) -> Any:
         """Returns the run's rate."""
@@ -98,10 +102,19 @@ class GuardedStep:
 
     def _size(self, gradient: Gradient) -> Any:
         """Finite if the gradient is. The sum of squares, which costs the same, also tells whether it is large."""
-        if self._careful:
-            return probe(gradient)
-        values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-        return tf.cast(tf.nn.l2_loss(outputs.full_precision(values)), tf.float32)
+        return probe(gradient) if self._careful else half_squared(gradient)
+
+    def _norm(self, gradients: list[list[Any]], size_of: dict[int, Tensor], within_step: Tensor) -> Tensor:
+        """Of the main optimizer's gradient. The step itself has that of an update which it has applied."""
+        main, groups = self._learner.updaters.get(""), zip(gradients, self._forward.updates, strict=True)
+        pairs = [
+            pair for group, (updater, own, _) in groups if updater is main for pair in zip(group, own, strict=True)
+        ]
+        if main is None or not pairs:
+            return within_step
+        # Merging only the rows that occur is cheaper, but makes a GPU wait for the host.
+        dense = self._xla or (main.updates_every_row and self._learner.replicas.device_type != "CPU")
+        return gradient_norm(pairs, dense, {} if self._careful else size_of)
 
     def _judge(self, good: Tensor, sizes: list[Any], sound: list[Any]) -> tuple[Any, Any]:
         """Whether the gradients leave the batch good, and whether they make it a suspect."""
@@ -118,9 +131,11 @@ class GuardedStep:
 
     def _update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> None:
         updates, counted = zip(self._forward.updates, result["gradients"], result["counts"], strict=True), set()
-        for (updater, variables, slot), gradients, count in updates:
+        for place, ((updater, variables, slot), gradients, count) in enumerate(updates):
             # Each further condition is a further wait for a GPU.
             passes = good & self._all_sound(updater, sound) if updater.loss_scale.variables else good
+            if place in result["when"]:
+                passes &= result["when"][place]
             if self._learner.accumulates:
                 sums, again = updater.accumulator, (updater, slot) in counted
                 self._when(passes, sums.variables(), sums.add, slot, gradients, variables, count, again)
@@ -164,7 +179,9 @@ def _record(result: dict[str, Any], status: Any, culprit: Any, rate: Any, alive:
         is_outside = alive & ~tf.reduce_all(result["in_range"])
         status = tf.where(is_outside, OUT_OF_RANGE, status)
         culprit = tf.where(is_outside, _first_false(result["in_range"]), tf.cast(culprit, tf.int64))
-    return tf.concat([tf.stack([tf.cast(v, tf.float64) for v in (status, culprit, rate)]), result["values"]], 0)
+    return tf.concat(
+        [tf.stack([tf.cast(v, tf.float64) for v in (status, culprit, rate, result["norm"])]), result["values"]], 0
+    )
 
 
 def _first_false(flags: Tensor) -> Any:
@@ -200,7 +217,7 @@ def _has_ordinary_rates(updater: Updater) -> Any:
     """A weight decay of more than the weight itself would let it grow without bound."""
     members = compat.members(updater.optimizer)
     decays = [tf.cast(_weight_decay(member), tf.float32) for member in members]
-    rates = [tf.abs(current_rate(member)) for member in members]
+    rates = [tf.abs(current_rate(member)) * max([1.0, *updater.factors.values()]) for member in members]
     return tf.reduce_all([(rate < _MAX_RATE) & (rate * decay <= 1) for rate, decay in zip(rates, decays, strict=True)])
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Metric, Optimizer, Variable
+from tftrain.engine import by_layer
 from tftrain.engine.loss import Loss
 from tftrain.engine.metrics import Metrics
 from tftrain.engine.rate import Rate
@@ -28,6 +29,8 @@ class Objective(NamedTuple):
     regularize: bool
     accumulate: int
     like_keras: bool
+    rate_factors: Any
+    scores: Any
 
 
 class Learner:
@@ -76,6 +79,12 @@ class Learner:
                 learned = {id(weight) for layer in self.layers() for weight in compat.learned_weights(layer)}
                 with self.replicas.scope():
                     updater.rate.follow(compat.members(updater.optimizer, [w for w in weights if id(w) in learned]))
+
+    def follow_factors(self) -> None:
+        """Once the model is built, and again for the weights that it has got since."""
+        factors = by_layer.weight_factors(given, self.layers()) if (given := self.objective.rate_factors) else {}
+        for updater in self.updaters.values():
+            updater.factors = factors
 
     @property
     def rate(self) -> Rate:
@@ -209,11 +218,15 @@ class Learner:
     def read_by_steps(self) -> list[Any]:
         return [self.steps, list(self.models.values()), self.loss and (self.loss.given, self.loss.weights)]
 
+    def form(self) -> tuple[bool, ...]:
+        """What shapes the loop around a step, even an eager one."""
+        return self.accumulates, self.rate.every_step, self.rate.of_updates is None, bool(self.objective.scores)
+
     def _watched(self) -> list[Any]:
         """Everything from which a compiled loop can read a Python value."""
-        optimizers = [(updater.given, len(updater.groups)) for updater in self.updaters.values()]
-        settings = self.regularizes, self.class_weight, self.rate.every_step, list(self.metrics.objects().values())
-        return [self.read_by_steps(), optimizers, self.metrics.given, settings]
+        optimizers = [(updater.given, len(updater.groups), updater.factors) for updater in self.updaters.values()]
+        settings = self.regularizes, self.class_weight, self.form()
+        return [self.read_by_steps(), optimizers, self.metrics.given, list(self.metrics.objects().values()), settings]
 
     def _set_metrics(self, given: dict[str, Any], compiled: list[str]) -> None:
         if self.uses_models_metrics():  # It feeds the compiled ones itself.
@@ -253,6 +266,8 @@ class Learner:
         has_own_step = any(map(self.uses_models_step, (True, False)))
         if has_own_step and (self.objective.metrics or self.objective.weighted_metrics):
             raise ValueError("The model's own train_step or test_step feeds its own metrics. Compile it with them.")
+        if self.objective.scores and self.uses_models_step(training=False):
+            raise ValueError("scores= needs the predictions, which the model's own test_step keeps to itself.")
         if self.accumulates and self.loss is not None and self.loss.sums_over_samples():
             raise ValueError("accumulate= averages over batches, so it needs a mean, not a loss with reduction='sum'.")
 

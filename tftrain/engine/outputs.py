@@ -95,6 +95,14 @@ def full_precision(prediction: Tensor) -> Any:
     return tf.nest.map_structure(widen, prediction)
 
 
+def probe(values: Any) -> Any:
+    """A scalar that is finite if all the values are. A sum is the cheapest such thing."""
+    flat = [value.values if isinstance(value, tf.IndexedSlices) else value for value in tf.nest.flatten(values)]
+    flat = [v for v in tf.nest.flatten(flat, expand_composites=True) if tf.is_tensor(v) and v.dtype.is_floating]
+    sums = [tf.cast(tf.reduce_sum(full_precision(value)), tf.float32) for value in flat]
+    return tf.add_n(sums) if sums else tf.constant(0.0)
+
+
 def examples(y: Tensor, prediction: Tensor, samples: Tensor) -> Any:
     """What a scalar loss is taken to be a mean over: the rows that have a target, else the batch's samples.
 

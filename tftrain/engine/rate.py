@@ -1,7 +1,7 @@
 """The learning rate: `schedule(epoch) * scale`, where a write from outside changes `scale`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tftrain import compat
 from tftrain.compat.types import Optimizer
+from tftrain.support.types import RateFunction
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Rate:
 
     def __init__(self) -> None:
         self.optimizers: list[Any] = []
-        self.schedule: Callable[[float], float] | None = None
+        self.schedule: RateFunction | None = None
         self._proportions: list[float] = []
         self.reset()
 
@@ -46,8 +47,17 @@ class Rate:
         return not any(callable(compat.rate_source(optimizer)) for optimizer in self.optimizers)
 
     @property
-    def every_step(self) -> bool:
+    def needs_length(self) -> bool:
         return bool(getattr(self.schedule, "every_step", False))
+
+    @property
+    def of_updates(self) -> RateFunction | None:
+        return getattr(self.schedule, "of_updates", None)
+
+    @property
+    def every_step(self) -> bool:
+        """Whether the compiled loop assigns the rate."""
+        return self.needs_length or self.of_updates is not None
 
     def read(self) -> list[float | None]:
         """None where the rate is a function, or a Keras schedule."""
@@ -61,20 +71,29 @@ class Rate:
     def begin_epoch(self, epoch: int) -> None:
         if self.schedule is not None:
             self._absorb_outside_writes()
-            self.write([self._value(epoch) * scaling.scale for scaling in self._scalings])
+            value = self._value(epoch) * (self.for_updates(0)[1][0] if self.of_updates else 1)
+            self.write([value * scaling.scale for scaling in self._scalings])
             self._note_written(epoch)
 
     def for_steps(self, epoch: int, positions: range, length: int | None) -> np.ndarray | None:
         """The rates of a per-step schedule, which the compiled loop assigns: a row a step, a column an optimizer."""
-        if not (self.every_step and length):
+        if not self.every_step:
             return None
         self._absorb_outside_writes()
-        values = [self._value(epoch + position / length) for position in positions]
+        values = [self._value(self._at(epoch, position, length)) for position in positions]
         return np.outer(values, [scaling.scale for scaling in self._scalings])
 
+    def for_updates(self, further_steps: int) -> tuple[int, list[float]]:
+        """The updates done, and a factor for that number and each that so many more gradients can bring.
+
+        Only the device knows which batches make an update, so the compiled loop picks the factor.
+        """
+        first, last = (int(compat.updates_done(self.optimizers[0], steps)) for steps in (0, further_steps))
+        return first, [_checked(self.of_updates, number, "update") for number in range(first, last + 1)]
+
     def steps_ran(self, epoch: int, last_position: int, length: int | None) -> None:
-        if self.every_step and length:
-            self._note_written(epoch + last_position / length)
+        if self.every_step:
+            self._note_written(self._at(epoch, last_position, length))
 
     def get_state(self) -> dict[str, Any]:
         return {"rates": self.read(), "scalings": list(map(asdict, self._scalings)), "scheduled": self._scheduled}
@@ -89,6 +108,11 @@ class Rate:
         self._scheduled = self._value(epoch)
         for scaling, current in zip(self._scalings, self.read(), strict=True):
             scaling.written = current
+        if self.of_updates and self._scalings[0].scale:
+            self._scheduled = (self._scalings[0].written or 0) / self._scalings[0].scale
+
+    def _at(self, epoch: int, position: int, length: int | None) -> float:
+        return epoch + position / length if self.needs_length and length else epoch
 
     def _absorb_outside_writes(self) -> None:
         for scaling, current in zip(self._scalings, self.read(), strict=True):
@@ -97,14 +121,18 @@ class Rate:
             scaling.written = current
 
     def _value(self, epoch: float) -> float:
-        assert self.schedule is not None
-        value = self.schedule(epoch)
-        try:
-            if math.isfinite(value) and value >= 0:
-                return float(value)
-        except TypeError:
-            pass
-        raise ValueError(f"schedule must give a finite rate of 0 or more; at epoch {epoch} it gave {value!r}.")
+        return _checked(getattr(self.schedule, "of_epoch", self.schedule), epoch, "epoch")
+
+
+def _checked(schedule: RateFunction | None, at: float, unit: str) -> float:
+    assert schedule is not None
+    value = schedule(at)
+    try:
+        if math.isfinite(value) and value >= 0:
+            return float(value)
+    except TypeError:
+        pass
+    raise ValueError(f"schedule must give a finite rate of 0 or more; at {unit} {at} it gave {value!r}.")
 
 
 def _read(optimizer: Optimizer) -> float | None:

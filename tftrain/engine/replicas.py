@@ -101,6 +101,14 @@ class Replicas:
             return function(*args)
         return self.strategy.run(tf.autograph.experimental.do_not_convert(function), args)
 
+    def together(self, function: Callable[..., None], *args: Any) -> None:
+        """From within `run`: call it once, outside the replicas, with the arguments of them all."""
+        if self.strategy is None:
+            function(*args)
+        else:
+            once = tf.autograph.experimental.do_not_convert(lambda _, *merged: function(*merged))
+            tf.distribute.get_replica_context().merge_call(once, args)
+
     def first(self, values: Any) -> Any:
         """One copy of values that are equal on all replicas."""
         return self.strategy.experimental_local_results(values)[0] if self.strategy else values

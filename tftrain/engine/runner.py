@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrain import compat
-from tftrain.data.feed import Chunk
+from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk
 from tftrain.engine import graphs, guard, metrics, plan, ranges, stand_ins
 from tftrain.engine.forward import Forward
 from tftrain.engine.learner import Learner
@@ -53,16 +53,11 @@ class Runner:
         if self.plan.decided_for != self._circumstances():  # The model has got its weights, on another device.
             self.plan = plan.Plan(self._circumstances())
         if self.jit == "eager":
-            version: Any = (
-                learner.trainable(),
-                learner.metrics,
-                list(learner.updaters.values()),
-                learner.rate.every_step,
-            )
+            version: Any = learner.trainable(), learner.metrics, list(learner.updaters.values()), learner.form()
         else:
             version = learner.watcher.version(), self.plan.stand_ins
-        if (version, learner.accumulates) != self._version:
-            self._version, self._ready_for = (version, learner.accumulates), None
+        if version != self._version:
+            self._version, self._ready_for = version, None
             self._outdated = [loop.function for loop in self._loops.values() if self.jit != "eager"]
             self._forwards, self._loops, self._group_ends = {}, {}, {}
 
@@ -84,6 +79,12 @@ class Runner:
         in_python = self.forward.python_metrics
         if in_python and self._training:  # No graph can undo what they collect, so each step is looked at here.
             dispatch = dispatch._replace(steps=1)
+        if self.forward.keeps_predictions:
+            dispatch = dispatch._replace(steps=1)
+        elif self._training and self._learner.rate.of_updates:  # Its table has a row for each update.
+            dispatch = dispatch._replace(
+                steps=min(dispatch.steps, MAX_CHUNK_BATCHES // self.forward.most_updates() or 1)
+            )
         stash = Stash()
         stash.add_metrics(in_python.values() if self._training else ())
         records, results = self._run_or_fall_back(chunk, chunk.start, dispatch, self.plan.careful)
@@ -109,6 +110,10 @@ class Runner:
                     self._group_ends[updater] = traced or apply
                 with self._learner.replicas.reporting_lost_workers(), self._learner.replicas.placed():
                     self._group_ends[updater]()
+
+    def predictions(self) -> list[Any]:
+        """The targets and the outputs of the latest step, for `scores`."""
+        return self._latest.kept if self._latest else []
 
     def culprit(self, record: np.ndarray) -> str:
         assert self._latest is not None

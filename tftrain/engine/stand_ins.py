@@ -15,7 +15,7 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Gradient, Layer, Optimizer, Tensor, Variable
-from tftrain.engine import steps
+from tftrain.engine.context import current
 from tftrain.engine.learner import Learner
 
 _OF_BATCH_NORM = """name trainable dtype axis momentum epsilon center scale synchronized beta_initializer
@@ -39,7 +39,7 @@ def for_layers(learner: Learner) -> Iterator[None]:
 
 @contextlib.contextmanager
 def for_optimizers(learner: Learner, xla: bool) -> Iterator[None]:
-    groups = [group for updater in learner.updaters.values() for group in updater.groups]
+    groups = [group for updater in learner.updaters.values() if not updater.factors for group in updater.groups]
     with contextlib.ExitStack() as patches:
         for optimizer, variables in groups if compat.KERAS_3 and not learner.replicas.strategy else ():
             for member in compat.members(optimizer):
@@ -50,7 +50,7 @@ def for_optimizers(learner: Learner, xla: bool) -> Iterator[None]:
 
 def _is_in_our_trace() -> bool:
     """A user's `tf.function` would keep its trace, and another thread may call the same layer."""
-    return steps.current.context is not None and steps.current.context.counting.can_note()
+    return current.context is not None and current.context.counting.can_note()
 
 
 def _is_plain_batch_norm(layer: Layer) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tftrain import compat
 from tftrain.compat.types import Tensor
 from tftrain.data import batches
 from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk, capacity
@@ -38,6 +39,9 @@ class StepLoop:
         self._learner, self._forward, self._mode = learner, forward, mode
         self.guarded = GuardedStep(learner, forward, mode in plan.XLA_MODES, careful)
         self._columns = _RATES + len(learner.rate.optimizers) * (forward.training and learner.rate.every_step)
+        self._by_update = forward.training and learner.rate.of_updates is not None  # Its factors are a last column.
+        self._columns += self._by_update
+        self.kept: list[Any] = []
         self.function: Any = self._loop if mode == plan.EAGER else self._traced(form)
 
     def __call__(self, chunk: Chunk, start: int, dispatch: Dispatch) -> tuple[np.ndarray, dict[str, Any]]:
@@ -48,11 +52,18 @@ class StepLoop:
         table = np.zeros((MAX_CHUNK_BATCHES, self._columns), np.float32)
         table[start:stop, 0] = positions % self._learner.objective.accumulate == 0
         table[:, 1:_RATES] = dispatch.bad_in_a_row, dispatch.patience
-        table[start:stop, _RATES:] = 0 if dispatch.rates is None else dispatch.rates[: dispatch.steps]
+        if dispatch.rates is not None:
+            table[start:stop, _RATES : _RATES + dispatch.rates.shape[1]] = dispatch.rates[: dispatch.steps]
+        updates = 0
+        if self._by_update:
+            updates, factors = self._learner.rate.for_updates(
+                int(table[: stop - 1, 0].sum()) * self._forward.most_updates()
+            )
+            table[: len(factors), -1] = factors
         bounds = np.array([start, stop, chunk.form.samples], np.int32)
-        counters = np.array([dispatch.epoch, dispatch.step], np.int64)
+        counters = np.array([dispatch.epoch, dispatch.step, updates], np.int64)
         with self._learner.replicas.reporting_lost_workers():
-            records, results = self.function(chunk.leaves, *map(tf.constant, (bounds, counters, table)))
+            records, results, self.kept = self.function(chunk.leaves, *map(tf.constant, (bounds, counters, table)))
             return records.numpy()[: dispatch.steps], results
 
     def _traced(self, form: batches.Form) -> Any:
@@ -65,10 +76,10 @@ class StepLoop:
             specs = [batches.with_shape(dtype, (capacity(form), *shape)) for dtype, shape in pairs]
         function = tf.function(self._loop, autograph=False, jit_compile=self._mode == plan.XLA_LOOP or None)
         bounds, table = tf.TensorSpec([3], tf.int32), tf.TensorSpec([MAX_CHUNK_BATCHES, self._columns])
-        return function.get_concrete_function(specs, bounds, tf.TensorSpec([2], tf.int64), table)
+        return function.get_concrete_function(specs, bounds, tf.TensorSpec([3], tf.int64), table)
 
-    def _loop(self, leaves: list[Any], bounds: Tensor, counters: Tensor, table: Tensor) -> tuple[Any, dict[str, Any]]:
-        (start, stop, samples), (epoch, first_step) = tf.unstack(bounds), tf.unstack(counters)
+    def _loop(self, leaves: list[Any], bounds: Tensor, counters: Tensor, table: Tensor) -> tuple[Any, ...]:
+        (start, stop, samples), (epoch, first_step, first_update) = tf.unstack(bounds), tf.unstack(counters)
         step: Callable[..., Any] = self._step
         if self._mode == plan.XLA_STEP:
             step, (samples, *leaves) = _under_xla(step, [samples, *leaves])
@@ -77,22 +88,33 @@ class StepLoop:
             with tf.device(self._learner.replicas.device):
                 leaves = [tf.identity(leaf) if _is_int32(leaf) else leaf for leaf in leaves]
 
+        by_update = table[:, -1] if self._by_update else None
+
+        def step_at(index: Tensor, trained: Tensor, bad_in_a_row: Tensor) -> Any:
+            batch, row = [leaf[index] if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves], table[index]
+            if by_update is not None:
+                factor = tf.gather(by_update, compat.updates_done(self._learner.rate.optimizers[0]) - first_update)
+                row = tf.concat([row[:_RATES], row[_RATES:-1] * factor], 0)
+            return step([samples, *batch], epoch, trained, bad_in_a_row, row)
+
         def body(index: Tensor, trained: Tensor, bad_in_a_row: Tensor, records: Any) -> tuple[Any, ...]:
-            batch = [leaf[index] if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
-            record, trained, bad_in_a_row = step([samples, *batch], epoch, trained, bad_in_a_row, table[index])
+            record, trained, bad_in_a_row, _ = step_at(index, trained, bad_in_a_row)
             return index + 1, trained, bad_in_a_row, records.write(index - start, record)
 
+        if self._forward.keeps_predictions:  # They may be of any shape, so they leave after each step.
+            record, *_, kept = step_at(start, first_step, table[0, 1])
+            return record[None], metrics.results(self._forward.metrics), kept
         rows = MAX_CHUNK_BATCHES if self._mode == plan.XLA_LOOP else stop - start
         empty = tf.TensorArray(tf.float64, rows, element_shape=[guard.VALUES + 2 * len(self._forward.columns)])
         first = start, first_step, table[0, 1], empty
         records = tf.while_loop(lambda index, *_: index < stop, body, first, parallel_iterations=1)[-1]
-        return records.stack(), metrics.results(self._forward.metrics)
+        return records.stack(), metrics.results(self._forward.metrics), []
 
     def _step(self, given: list[Any], epoch: Tensor, trained: Tensor, bad_in_a_row: Tensor, row: Tensor) -> Any:
         (samples, *batch), (ends_group, _, patience, *rates) = given, tf.unstack(row)
         controls = Controls(ends_group, bad_in_a_row, patience, rates)
-        record, bad_in_a_row = self.guarded(batch, Counters(samples, epoch, trained), controls)
-        return record, trained + int(self._forward.training), bad_in_a_row
+        record, bad_in_a_row, kept = self.guarded(batch, Counters(samples, epoch, trained), controls)
+        return record, trained + int(self._forward.training), bad_in_a_row, kept
 
 
 def _is_int32(value: object) -> bool:

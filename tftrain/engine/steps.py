@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat.types import KerasLoss, Optimizer, Tensor, Tensors, Variable
-from tftrain.engine import outputs
-from tftrain.engine.counting import Counting
+from tftrain.engine import in_order, outputs
+from tftrain.engine.context import StepContext, Update, current
 from tftrain.engine.learner import Learner
 from tftrain.engine.loss import Term, add, counted_call
 from tftrain.engine.loss_scale import is_state
@@ -20,45 +18,6 @@ from tftrain.engine.outputs import Outputs
 from tftrain.engine.replicas import Shard, map_values
 from tftrain.engine.updates import Updater
 
-
-class Update(NamedTuple):
-    updater: Updater
-    gradients: list[Any]
-    variables: list[Any]
-    count: Tensor  # Its weight under `accumulate`.
-    slot: int = 0
-
-
-@dataclass
-class StepContext:
-    """What one replica's step is told, and what it hands to the trainer, while it is traced."""
-
-    shard: Shard
-    training: bool
-    epoch: Any = None
-    step: Any = None
-    updates: list[Update] = field(default_factory=list)
-    losses: list[Any] = field(default_factory=list)
-    for_metrics: list[tuple[Any, ...]] = field(default_factory=list)
-    prediction: Any = None
-    examples: Any = None
-    has_nothing_to_train: bool = False
-    slots: dict[int, list[list[Term]]] = field(default_factory=dict)  # Of a loss, for a tape that persists.
-    parts: dict[str, Term] = field(default_factory=dict)
-    counting: Counting = field(default_factory=Counting)
-
-    def terms_of(self, value: Tensor) -> list[Term]:
-        return self.counting.split(Term(value, self.samples()))
-
-    def samples(self) -> Any:
-        return self.shard.samples if self.examples is None else self.examples
-
-
-class _Current(threading.local):
-    context: StepContext | None = None  # A strategy traces each replica in a thread of its own.
-
-
-current = _Current()
 _as_written = tf.autograph.experimental.do_not_convert
 
 
@@ -157,7 +116,14 @@ class Steps:
 
     @_as_written
     def minimize(
-        self, tape: Any, loss: Tensor, variables: Sequence[Variable] | None = None, optimizer: Optimizer | None = None
+        self,
+        tape: Any,
+        loss: Tensor,
+        variables: Sequence[Variable] | None = None,
+        optimizer: Optimizer | None = None,
+        *,
+        now: bool = False,
+        when: Tensor | None = None,
     ) -> None:
         """Hands over the gradients of a loss from `train_step`. They are applied when the step has returned.
 
@@ -166,6 +132,8 @@ class Steps:
             loss: A mean over the batch. Mixed precision's scale is applied for you.
             variables: By default, the model's trainable weights.
             optimizer: By default the main one, or else one that was given to `register`.
+            now: Apply them at once, so that the rest of the step sees the new weights.
+            when: A boolean scalar, such as `self.step % 5 == 0`. They are applied only if it is true.
 
         Example:
             class Plain(tftrain.Trainer):
@@ -185,23 +153,32 @@ class Steps:
             return
         if not variables:
             raise ValueError("There is no trainable weight: every layer is frozen, or the model has none.")
+        when = in_order.condition(context, when)
         context.losses.append(loss)
         terms = context.terms_of(loss) if self._learner.accumulates and id(loss) not in context.slots else []
         alone = [[terms[0] if len(terms) == 1 else Term(loss, context.samples())]]
         for slot, terms in enumerate(context.slots.get(id(loss), alone)):
             gradients = _gradients(tape, [term.value for term in terms], variables, updater)
-            context.updates.append(Update(updater, gradients, variables, terms[0].count, slot))
+            in_order.hand_over(
+                self._learner, context, Update(updater, gradients, variables, terms[0].count, slot, when), now
+            )
 
     @_as_written
     def apply_gradients(
-        self, gradients: Sequence[Any], variables: Sequence[Variable], optimizer: Optimizer | None = None
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Variable],
+        optimizer: Optimizer | None = None,
+        *,
+        now: bool = False,
+        when: Tensor | None = None,
     ) -> None:
         """Hands over gradients that `train_step` has computed itself. They are applied when the step has returned.
 
         Args:
             gradients: Of a mean over the batch, without a loss scale.
             variables: The variable of each gradient.
-            optimizer: As in `minimize`.
+            optimizer: As in `minimize`, like `now` and `when`.
 
         Example:
             class Signs(tftrain.Trainer):
@@ -216,7 +193,29 @@ class Steps:
         """
         context = _context()
         weighed = [None if gradient is None else context.shard.weigh(gradient) for gradient in gradients]
-        context.updates.append(Update(self._learner.updater_of(optimizer), weighed, list(variables), context.samples()))
+        updater, when = self._learner.updater_of(optimizer), in_order.condition(context, when)
+        in_order.hand_over(
+            self._learner, context, Update(updater, weighed, list(variables), context.samples(), 0, when), now
+        )
+
+    @_as_written
+    def after_update(self, function: Callable[[], object]) -> None:
+        """Has `train_step` end with a call of `function`, once its updates are applied, and only if one of them is.
+
+        Args:
+            function: It takes no arguments, and assigns variables. Under a strategy it runs once for all replicas.
+
+        Example:
+            class Shrinking(tftrain.Trainer):
+                def train_step(self, x, y, sample_weight):
+                    kernel = self.model.layers[0].kernel
+                    self.after_update(lambda: kernel.assign(0.99 * kernel))
+                    return super().train_step(x, y, sample_weight)
+
+            Shrinking(model, loss, "sgd").fit(train, epochs=1)
+        """
+        in_order.require_the_steps_own_graph(context := _context())
+        context.afterwards.append(function)
 
     @_as_written
     def update_metrics(self, y: Tensors, prediction: Tensors, sample_weight: Tensors = None) -> None:

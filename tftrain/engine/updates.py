@@ -1,13 +1,15 @@
 """Applies gradients through one optimizer, also to layers that it was not built for."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tftrain import compat
 from tftrain.compat import keras
-from tftrain.compat.types import Gradient, Optimizer, Variable
+from tftrain.compat.types import Gradient, Optimizer, Tensor, Variable
+from tftrain.engine import outputs
 from tftrain.engine.accumulation import Accumulator
 from tftrain.engine.loss_scale import LossScale, is_state, own_scale
 from tftrain.engine.rate import Rate
@@ -51,6 +53,7 @@ class Updater:
                 optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         self.loss_scale, self.accumulator, self.rate = LossScale(optimizer), Accumulator(replicas), Rate()
         self.groups: list[tuple[Any, list[Any]]] = []
+        self.factors: dict[int, float] = {}  # Of the rate, by the `id` of a weight's copies.
         self.trained: list[Any] = []  # The variables that get gradients now.
         with replicas.placed():
             self.rate.follow(compat.members(self.optimizer))
@@ -71,6 +74,11 @@ class Updater:
                 self.loss_scale.build(self.groups[0][1])
         self.accumulator.build(self.weights(), slots)
 
+    @property
+    def updates_every_row(self) -> bool:
+        """Whether a sparse gradient saves nothing."""
+        return compat.KERAS_3 and type(self.optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
+
     def weights(self) -> list[Any]:
         return [variable for _, group in self.groups for variable in group]
 
@@ -83,6 +91,11 @@ class Updater:
         """The state of the optimizers and of the loss scale."""
         found = [v for optimizer, _ in self.groups for v in compat.optimizer_variables(optimizer)]
         return [*found, *self.loss_scale.variables]
+
+    def variables_so_far(self) -> list[Any]:
+        """Also those that the optimizer has before it is built for any group."""
+        own = compat.optimizer_variables(self.optimizer)
+        return [*own, *self.variables(), *self.unlisted_variables()]
 
     def unlisted_variables(self) -> list[Any]:
         return [v for optimizer, _ in self.groups for v in compat.unlisted_variables(optimizer)]
@@ -103,12 +116,29 @@ class Updater:
             for original, member in zip(originals, compat.members(twin), strict=False):
                 compat.copy_settings(original, member)
                 compat.write(compat.rate_source(member), current_rate(original))
-        with compat.no_aggregation([member for member, _ in active if self._replicas.strategy]):
+        members = [member for member, _ in active]
+        with compat.no_aggregation(members if self._replicas.strategy else []), self.with_factors(members, variables):
             self._replicas.run(lambda own: self._apply_on_replica(own, variables, dense), gradients)
         # A Keras schedule goes by the original's count, which must go on while only a twin is at work.
         for optimizer in {id(o): o for o in (self.optimizer, *originals)}.values():
             if not any(optimizer is member for member, _ in active):
                 compat.count_step(optimizer)
+
+    @contextlib.contextmanager
+    def with_factors(self, optimizers: Sequence[Optimizer], variables: Sequence[Variable]) -> Iterator[None]:
+        """For a block in which those optimizers update those variables."""
+        if not self.factors:
+            yield
+            return
+        with compat.scaled_rates(optimizers, self.factors) as reached:
+            yield
+        may_wait = tf.executing_eagerly() and any(getattr(o, "gradient_accumulation_steps", 0) for o in optimizers)
+        missed = [v for v in variables if id(compat.copies(v)[0]) in self.factors.keys() - reached and not is_state(v)]
+        if missed and not may_wait:
+            raise ValueError(
+                f"rate_factors cannot reach {compat.variable_name(missed[0])}, because no update_step of "
+                f"{type(self.optimizer).__name__} updates it."
+            )
 
     def apply_means(self) -> None:
         self.apply(self.accumulator.means(self.trained), self.trained, dense=True)
@@ -127,8 +157,7 @@ class Updater:
         return list(found.values())
 
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
-        # Keras 3's Adam updates every row anyway.
-        dense = dense or (compat.KERAS_3 and type(self.optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW))
+        dense = dense or self.updates_every_row
         by_variable = {id(v): _merge_rows(g, dense) for g, v in zip(gradients, variables, strict=True)}
         for original in compat.members(self.optimizer) if len(self.groups) > 1 else ():
             if limit := getattr(original, "global_clipnorm", None):  # Each twin would see only its own gradients.
@@ -159,6 +188,26 @@ def current_rate(optimizer: Optimizer) -> Any:
     if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
         return tf.cast(source(compat.copies(compat.step_counter(optimizer))[0].read_value()), tf.float32)
     return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
+
+
+def gradient_norm(pairs: Sequence[tuple[Gradient, Variable]], dense: bool, known: Mapping[int, Tensor]) -> Tensor:
+    """`known` has the `l2_loss` of some gradients, by their `id`. Those of one variable are added up first."""
+    by_variable: dict[int, list[Any]] = {}
+    for gradient, variable in pairs:
+        if not is_state(variable):
+            by_variable.setdefault(id(variable), []).append(gradient)
+
+    def half_square(gradients: list[Any]) -> Tensor:
+        total = _merge_rows(gradients[0], dense) if len(gradients) == 1 else tf.add_n(gradients)
+        return known[id(total)] if id(total) in known else half_squared(total)
+
+    halves = list(map(half_square, by_variable.values()))
+    return tf.sqrt(2 * tf.add_n(halves)) if halves else tf.constant(float("nan"))
+
+
+def half_squared(gradient: Gradient) -> Tensor:
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.cast(tf.nn.l2_loss(outputs.full_precision(values)), tf.float32)
 
 
 def merged(optimizer: Optimizer, gradient: Gradient) -> Any:

@@ -22,11 +22,9 @@ from tftrain.run.request import Request
 from tftrain.run.run import Run
 from tftrain.support.notes import notes
 
-_ROLES = "train", "val"
-
 
 class Cursor:
-    """The roles are "train", "val", and "data" for `evaluate`."""
+    """It knows each part of the data by its role, as `Request.data` does."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._warn = run, data_checks.Warnings()
@@ -37,7 +35,7 @@ class Cursor:
 
     def reset(self, resumed: bool) -> None:
         self.forget_data()
-        self._behind = set(_ROLES) if resumed else set()  # The data that has to catch up with the run.
+        self._is_resumed, self._caught_up = resumed, {"data"}  # After a resume, the other roles have yet to.
         self._passed: dict[str, Data] = {}  # That of the call which the saved run had ended with.
 
     def forget_data(self) -> None:
@@ -48,8 +46,8 @@ class Cursor:
 
     def check(self, request: Request) -> None:
         """Refuse what can be told without reading, before anything is touched."""
-        for role, data in (("train", request.train), ("val", request.val)):
-            if not kinds.is_function(data) and (data is not None or role == "train"):
+        for role in ("train", *request.val_sets):
+            if not kinds.is_function(request.data(role)):
                 self._checked(request, role)
 
     def build_model(self, request: Request, role: str) -> None:
@@ -68,7 +66,7 @@ class Cursor:
     def pass_through(self, request: Request) -> None:
         """Leave the data of a call that the run had finished as that call left it."""
         for role, passes in self._run.progress.finished.get(request.limits, {}).items():
-            if role in self._behind and (data := getattr(request, role)) is not None:
+            if self._is_behind(role) and (data := request.data(role)) is not None:
                 self._passed[role] = data
                 self._catch_up(request, role, self.source(request, role), passes)
 
@@ -90,7 +88,7 @@ class Cursor:
             yield feed
         if feed.ended:
             data_checks.warn_if_short(source, feed.position)
-        if role == "val":
+        if role in request.val_sets:
             self._note_pass(request, role, source)
 
     def training_source(self, request: Request) -> Source:
@@ -166,6 +164,7 @@ class Cursor:
 
     def source(self, request: Request, role: str) -> Source:
         run, progress, wording = self._run, self._run.progress, request.wording
+        validates = role in request.val_sets
         asked = request.batch_size_at(max(progress.epoch - request.call.shift, 0)), request.shuffle
         batch_size, shuffle = progress.order if progress.begun and role == "train" else asked
         batch_format = BatchFormat(
@@ -178,36 +177,39 @@ class Cursor:
         )
         reading = Reading(
             role=getattr(wording, role, role),
-            steps_name=wording.val_steps if role == "val" else wording.steps,
+            steps_name=wording.val_steps if validates else wording.steps,
             format=batch_format,
             seeds=Seeds(*progress.seeds),
             workers=run.learner.replicas.workers,
             epoch=progress.epoch,
-            batch_size=(role == "val" and request.val_batch_size) or batch_size,
+            batch_size=(validates and request.val_batch_size) or batch_size,
             shuffle=role == "train" and shuffle,
             may_end_early=not request.restart,
             may_be_empty=not request.restart and progress.step > request.call.step and bool(progress.passes.get(role)),
-            steps=request.val_steps if role == "val" else request.steps,
+            steps=request.val_steps if validates else request.steps,
             read_ahead=run.options.read_ahead,
             snapshots=role == "train" and run.options.run_dir is not None,
         )
-        return kinds.open_source(request.val if role == "val" else request.train, reading)
+        return kinds.open_source(request.data(role), reading)
 
     def _checked(self, request: Request, role: str) -> Source:
-        return data_checks.checked(self.source(request, role), request, role, self._run.learner.rate.every_step)
+        return data_checks.checked(self.source(request, role), request, role, self._run.learner.rate.needs_length)
+
+    def _is_behind(self, role: str) -> bool:
+        return self._is_resumed and role not in self._caught_up
 
     def _resume(self, request: Request, role: str, source: Source) -> bool:
         """Returns whether this is the first pass, after a resume, over what may be the saved run's data."""
-        if role not in self._behind:
+        if not self._is_behind(role):
             return False
-        self._behind.remove(role)
-        if not kinds.is_same(self._passed.pop(role, getattr(request, role)), getattr(request, role)):
+        self._caught_up.add(role)
+        if not kinds.is_same(self._passed.pop(role, request.data(role)), request.data(role)):
             return False
         self._catch_up(request, role, source, self._run.progress.passes.get(role, (0, None)))
         return True
 
     def _catch_up(self, request: Request, role: str, source: Source, passes: tuple[int, int | None]) -> None:
-        if passes[0] and passes[1] == source.size() and not kinds.makes_new_data(getattr(request, role), source):
+        if passes[0] and passes[1] == source.size() and not kinds.makes_new_data(request.data(role), source):
             source.catch_up(passes[0])
 
     def _snapshot(self, request: Request, role: str, source: Source) -> Snapshot | None:
@@ -216,7 +218,7 @@ class Cursor:
         snapshot = Snapshot(*saved) if (saved := progress.loaders.get(role)) else None
         if snapshot is None or (snapshot.kind, progress.passes[role][1]) != (source.snapshots.kind, source.size()):
             return None
-        is_new = (role == "val" or not progress.position) and kinds.makes_new_data(getattr(request, role), source)
+        is_new = (role != "train" or not progress.position) and kinds.makes_new_data(request.data(role), source)
         return None if is_new else snapshot
 
     def _restore(self, request: Request, role: str, source: Source) -> bool:
@@ -232,7 +234,7 @@ class Cursor:
         return True
 
     def _tell_if_inexact(self, request: Request, role: str, source: Source, is_exact: bool) -> None:
-        restarts = isinstance(source, IteratorSource) and source.data is not getattr(request, role)
+        restarts = isinstance(source, IteratorSource) and source.data is not request.data(role)
         if not is_exact and not restarts and (why := source.why_inexact()):
             self._warn.of_inexact(source, why)
 

@@ -22,7 +22,9 @@ def checked(source: Source, request: Request, role: str, needs_length: bool) -> 
     if source.length() is None and source.endless and not limited:
         raise DataError(f"{reading.role} never ends, so pass {reading.steps_name}, the batches of one pass.")
     if role == "train" and needs_length and source.length() is None:
-        raise ValueError(f"A per_step schedule needs the length of an epoch. Pass {reading.steps_name}.")
+        raise ValueError(
+            f"A per_step schedule needs the length of an epoch. Pass {reading.steps_name}, or use by_update."
+        )
     if reading.format.needs_targets and not reading.format.transforms and _are_x_and_y(request):
         raise DataError(f"fit takes its data as pairs: write fit((x, y), (val_x, val_y)) for fit(x, y). {OR_KERAS}")
     are_arrays = isinstance(source.data, (tuple, Mapping)) or tf.is_tensor(source.data)
@@ -37,7 +39,13 @@ def _are_x_and_y(request: Request) -> bool:
     is_pair = isinstance(request.val, list) and len(request.val) > 1 and not kinds.is_array(request.train)
     are_values = bool(leaves) and all(kinds.is_array(leaf) or isinstance(leaf, numbers.Number) for leaf in leaves)
     is_batches = isinstance(request.val, list) and any(isinstance(item, tuple) for item in request.val)
-    return are_values and not is_pair and not is_batches and request.number is None
+    return (
+        are_values
+        and not is_pair
+        and not is_batches
+        and request.number is None
+        and len(request.val_sets["val"][0]) == 1
+    )
 
 
 def warn_if_short(source: Source, batches: int) -> None:

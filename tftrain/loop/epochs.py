@@ -14,6 +14,7 @@ from tftrain.run.request import Request
 def train(run: OpenRun, request: Request) -> bool:
     """Returns whether there was anything to train."""
     with run.opened(request):
+        run.history.stopped_by = None
         if not (had_work := run.has_work()):
             phase.find_nothing_to_do(run)
         while run.has_work() and not run.consensus.agree().out_of_time:
@@ -23,6 +24,7 @@ def train(run: OpenRun, request: Request) -> bool:
             _end_epoch(run)
             if request.one_epoch and run.has_work():
                 return True  # The phase goes on in the next call.
+        run.history.stopped_by = run.request.stopped_by(run.progress)
         phase.end(run)
     return had_work
 
@@ -49,6 +51,7 @@ def _begin_epoch(run: OpenRun) -> Feed:
         run.emit("on_epoch_begin", run.epoch, {})
     run.callbacks.raise_failure()
     run.follow_model()
+    run.learner.follow_factors()
     run.runners["train"].refresh()
     run.note_trainable()
     return run.cursor.training_feed(request, source)

@@ -1,15 +1,18 @@
 """One pass of `val_step`, as a validation or on its own. It leaves every variable as it was."""
 
+import collections
 import contextlib
 import math
 
 from tftrain import history
+from tftrain.data import kinds
 from tftrain.engine import memory
+from tftrain.engine.forward import Forward
 from tftrain.engine.stash import Stash
 from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop.open_run import OpenRun, Status
-from tftrain.run import callbacks
+from tftrain.run import callbacks, scores
 from tftrain.run.means import Means
 from tftrain.run.request import Request
 from tftrain.storage.folder import BEST
@@ -27,6 +30,21 @@ def evaluate(run: OpenRun, request: Request, given: object) -> Logs:
         return _evaluation_pass(run, request, "data", listeners).result()
 
 
+def logged_names(run: OpenRun, forward: Forward) -> list[str]:
+    """What validation will log, going by the trace of the training step. Raises what would else show only then."""
+    request, given = run.request, run.options.scores or {}
+    for role in request.val_sets if given else ():
+        if kinds.are_arrays(request.data(role)) and not run.learner.overrides("val_step"):
+            source = run.cursor.source(request, role)
+            rows = ((source.length() or 1) - 1) * source.reading.batch_size
+            scores.check_size(rows * scores.bytes_a_sample(forward.seen))
+    own = [*dict.fromkeys(forward.names()), *given]
+    names = [prefix + name for prefixes, _ in request.val_sets.values() for prefix in prefixes for name in own]
+    if clashes := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise ValueError(f"Two logged values would be named {clashes[0]!r}. Rename the score or the validation set.")
+    return names
+
+
 def is_due(run: OpenRun) -> bool:
     """By `val_every`."""
     progress, every = run.progress, run.request.val_every
@@ -41,9 +59,12 @@ def at_epoch_end(run: OpenRun) -> tuple[Logs, Means | None]:
 
 def _with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means]:
     with run.reporter.timings("validation"):
-        means = _evaluation_pass(run, run.request, "val", run.callbacks)
+        passes = {role: _evaluation_pass(run, run.request, role, run.callbacks) for role in run.request.val_sets}
     run.callbacks.raise_failure()
-    own, step = {f"val_{name}": value for name, value in means.result().items()}, run.progress.step
+    means, step = passes["val"], run.progress.step
+    own: Logs = {}
+    for role, (prefixes, _) in run.request.val_sets.items():
+        own |= {prefix + name: value for prefix in prefixes for name, value in passes[role].result().items()}
     if not math.isfinite(own.get("val_loss", 0)):
         warn(f"val_loss is {own['val_loss']} at step {step}. It cannot become the best.")
     if is_due(run):
@@ -56,6 +77,7 @@ def _with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means]:
 def validate_within_epoch(run: OpenRun) -> None:
     with run.saver.collecting(), run.averaged_weights():
         logs, _ = _with_validation(run, {})
+        run.reporter.display.draw(run.history)
         run.saver.add_history()
         run.saver.add_weights([BEST] * run.monitor.improves(logs))
 
@@ -78,6 +100,7 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str, listeners: callb
         vars(run.model)["stop_evaluating"] = False
         emit("on_test_begin", {})
         runner.refresh()
+        predictions = scores.Predictions(feed.length)
         feed.read_to(math.inf)
         while not run.model.stop_evaluating:
             chunk, position = run.dispatcher.wait_for(feed, consensus.has_signal), feed.position
@@ -88,11 +111,14 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str, listeners: callb
             stash.add(runner.forward.written)
             emit("on_test_batch_begin", position, {})
             records, results, forward = run.dispatcher.run("val", chunk, Dispatch(steps, run.epoch, progress.step))
-            feed.advance(chunk, steps)
+            feed.advance(chunk, len(records))
             means.add(forward, records, chunk.form.samples, results)
+            if forward.keeps_predictions:
+                predictions.add(runner.predictions())
             run.reporter.display.update(feed.position, means.result())
             emit("on_test_batch_end", position, means.result())
-        if request.number is not None:
+        if request.number is not None and role == "val":
             run.validated_metrics = Stash(run.learner.metric_variables())
+    means.latest |= predictions.score(run.options.scores, means.result(), forgiving=role != "data")
     emit("on_test_end", means.result())
     return means

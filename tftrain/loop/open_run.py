@@ -59,6 +59,7 @@ class OpenRun(Run):
         self.cursor.check(request)
         self.cursor.build_model(request, "train")
         self.follow_model()  # It may have just got its layers.
+        self.learner.follow_factors()
         with memory.explained(), self.consensus.signals.deferred(), self.flushing():
             self._open(request)
             self.consensus.limit_time(began + (request.max_time or math.inf))
@@ -134,6 +135,8 @@ class OpenRun(Run):
         self.cursor.note_position()
         comes_first = self.saver.needs_state
         with self.saver.collecting():
+            if self.history.steps:
+                self.saver.add_history()
             self.saver.add_state()
         if comes_first:  # An upload would otherwise merge it with the files that come after it.
             self.saver.wait()

@@ -43,6 +43,7 @@ def end(run: OpenRun) -> None:
     run.show_history()
     with run.saver.collecting():
         if run.progress.position:
+            run.saver.add_history()
             with run.averaged_weights():
                 run.saver.add_weights([LAST])
         if is_hook_ahead(run) and run.saver.has_unsaved_steps():

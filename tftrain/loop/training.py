@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tftrain import history
 from tftrain.checkpoint import state
 from tftrain.data.feed import Chunk, Feed
 from tftrain.engine import guard
@@ -12,6 +13,7 @@ from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop import evaluation, nonfinite
 from tftrain.loop.open_run import OpenRun
+from tftrain.reporting.reporter import NORM
 from tftrain.run.means import by_name
 from tftrain.storage.folder import TENSORBOARD
 
@@ -64,6 +66,8 @@ def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
     if forward := run.dispatcher.take_new_trace():
         _after_tracing(run, forward)
     limits += filter(None, [run.saver.steps_to_next_save(), run.reporter.steps_to_next_line(step)])
+    if every := _steps_a_point(run):
+        limits.append(every - step % every)
     if run.callbacks.listens("on_train_batch_begin", "on_train_batch_end"):
         limits.append(1)
     if run.options.profile:
@@ -72,6 +76,12 @@ def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
         if folder:
             run.reporter.profile(folder.path / TENSORBOARD, first - 1 <= step < last)
     return int(min(limits))
+
+
+def _steps_a_point(run: OpenRun) -> int | None:
+    """A call that counts steps or seconds may never end an epoch, so it gets a curve by step."""
+    request = run.request
+    return request.val_every or (run.options.log_every if request.max_steps or request.max_time else None)
 
 
 def _after_tracing(run: OpenRun, forward: Forward) -> None:
@@ -83,9 +93,9 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
     if run.saver.folder:
         run.hyperparameters.note_trace(run.progress.step)
     names, validates = forward.names(), run.request.val is not None
-    names += [*(f"val_{name}" for name in names if validates), *run.logs(), "learning_rate"]
+    names += [*evaluation.logged_names(run, forward), *run.logs(), "learning_rate"]
     more_may_come = run.callbacks.may_add_logs() or bool(forward.python_metrics)
-    more_may_come |= validates and not run.learner.steps_log_alike()
+    more_may_come |= validates and (bool(run.options.scores) or not run.learner.steps_log_alike())
     if not more_may_come and (missing := run.monitor.missing(run.callbacks.monitoring(), names, "is never logged")):
         if not run.options.like_keras or run.monitor.missing((), names, ""):
             raise ValueError(missing)
@@ -107,10 +117,18 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
         done, bad_in_a_row = nonfinite.read_statuses(records, bad_in_a_row, patience)
         good = records[:done, guard.STATUS] == guard.GOOD
         progress.means.add(forward, records[:done][good], chunk.form.samples, results)
+        if every := _steps_a_point(run):
+            progress.window.add(forward, records[:done][good], chunk.form.samples, {})
         progress.count_steps(done, done - int(good.sum()), bad_in_a_row, records[:done, guard.RATE].tolist())
         rate.steps_ran(run.epoch, position + min(done, len(records) - 1), feed.length)
         feed.advance(chunk, done)
-    values = by_name(["learning_rate", *forward.columns], records[:done, guard.RATE :])
+        if ends_window := every and done and progress.step % every == 0:
+            history.add_steps(run.history, progress.step, progress.end_window())
+    if ends_window and not run.request.val_every:
+        run.reporter.display.draw(run.history)
+    values = {"learning_rate": records[:done, guard.RATE]} | by_name(forward.columns, records[:done, guard.VALUES :])
+    if "" in run.learner.updaters and not forward.own_step:
+        values.setdefault(NORM, records[:done, guard.NORM])
     run.reporter.steps_ran(progress.step, progress.position, done * chunk.form.samples, values, run.logs())
     for index in np.flatnonzero(~good):
         run.reporter.log(f"Skipped step {step + index + 1}: {runner.culprit(records[index])} is not finite.")

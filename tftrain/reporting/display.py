@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tftrain.history import History
+from tftrain.history import History, by_panel, curves, unit
 from tftrain.support import plots
 
 _SHORT = {"learning_rate": "lr"}
@@ -50,6 +50,9 @@ class Display:
     def summarise(self, line: str, history: History) -> None:
         """An epoch has ended."""
         self.say(line)
+
+    def draw(self, history: History) -> None:
+        """The history has got a point within an epoch."""
 
     def close(self, phase_ended: bool = False) -> None:
         """The call returns."""
@@ -125,7 +128,11 @@ class Notebook(Lines):
             self._show_text()
 
     def summarise(self, line: str, history: History) -> None:
-        self._summary, self._undrawn = line, history
+        self._summary = line
+        self.draw(history)
+
+    def draw(self, history: History) -> None:
+        self._undrawn = history
         if time.monotonic() >= self._next_curve:
             self._show_text()
             self._draw()
@@ -146,10 +153,9 @@ class Notebook(Lines):
         history, self._undrawn = self._undrawn, None
         if history is None or not plots.available():
             return
-        began, epochs = time.monotonic(), [epoch + 1 for epoch in history.epoch]
-        names = [name for name in history.history if name in ("loss", "val_loss")]
-        names = names or [name for name in history.history if name != "learning_rate"]
-        picture = plots.png(plots.panels({"loss": {name: (epochs, history.history[name]) for name in names}}))
+        began, named = time.monotonic(), curves(history, unit(history))
+        shown = by_panel(named).get("loss") or {name: curve for name, curve in named.items() if name != "learning_rate"}
+        picture = plots.png(plots.panels({"loss": shown}, unit(history)))
         self._curve.show_picture(picture, "loss curve")
         # Drawing gets a tenth of the time. The cap is for the first drawing, which also imports matplotlib.
         self._next_curve = began + min(10 * (time.monotonic() - began), 3)

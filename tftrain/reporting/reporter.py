@@ -15,6 +15,7 @@ from tftrain.reporting.tensorboard import EventFiles
 from tftrain.reporting.timing import Timings
 from tftrain.storage import atomic
 
+NORM = "gradient_norm"
 LOGGER = logging.getLogger("tftrain")
 _FORMAT = logging.Formatter("%(asctime)s %(message)s")
 
@@ -62,8 +63,8 @@ class Reporter:
         self._epoch_began, self._epoch_timings = time.perf_counter(), self.timings.report()
 
     def begin_pass(self, role: str, position: int, length: int | None) -> None:
-        titles = {"train": self._title, "val": f"{self._title} val", "data": "Evaluating", "replay": "Replaying"}
-        self.display.start(titles[role], position, length)
+        titles = {"train": self._title, "data": "Evaluating", "replay": "Replaying"}
+        self.display.start(titles.get(role, f"{self._title} {role}"), position, length)
 
     def traced(self, plan: str | None, graph: Graph | None) -> None:
         if plan != self._plan:
@@ -145,6 +146,7 @@ class Reporter:
             for name, mean in means.items()
             if name != "learning_rate"
         ]
+        values += [f"{NORM} {current[NORM]:.4g}"] if NORM in current and NORM not in means else []
         for label, name in (("step time", "compute"), ("data time", "data")):
             recent = (now[name] - before[name]) / (self._steps - steps_before)
             values.append(f"{label} {recent * 1e3:.2f} ms ({now[name] / self._steps * 1e3:.2f})")

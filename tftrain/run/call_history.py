@@ -27,6 +27,7 @@ class CallHistory(History, keras.callbacks.History):
             if kept := [v for v, epoch in pairs if not name.startswith("val_") or request.validates(epoch)]:
                 self.history[name] = kept
         self.validations = _by_step(whole.validations, call.step, last_step)
+        self.steps, self.stopped_by = _by_step(whole.steps, call.step, last_step), whole.stopped_by
 
     @property
     def _table(self) -> Columns:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tftrain import compat
 from tftrain.compat.types import Layer, Model
+from tftrain.engine.by_layer import layers_named
 from tftrain.support import arguments
 from tftrain.support.notes import notes
 
@@ -17,14 +18,7 @@ def checked(model: Model, freeze: Any) -> list[tuple[Any, int]]:
     until: dict[int, tuple[Any, int]] = {}
     for key, epoch in freeze.items():
         epoch = arguments.count("An epoch in freeze", epoch, 0)
-        named = [layer for layer in layers if layer is key or (isinstance(key, str) and layer.name == key)]
-        if not named:
-            name = getattr(key, "name", key)
-            raise ValueError(
-                f"freeze names {name!r}, which is not a layer of the model. "
-                + arguments.nearest(name, {layer.name for layer in layers})
-            )
-        for layer in named:
+        for layer in layers_named("freeze", key, layers):
             for part in compat.all_layers(layer):
                 # A part that the user froze within a trainable layer, such as BatchNorm, stays frozen. The
                 # note outlives this trainer, because a later one may find the whole layer frozen by us.

@@ -6,9 +6,10 @@ from typing import Any
 
 from tftrain.compat import keras
 from tftrain.compat.types import Layer, Losses, LossWeights, MetricSpecs, Optimizer
+from tftrain.engine import by_layer
 from tftrain.engine.learner import Objective
 from tftrain.reporting import tensorboard
-from tftrain.run import callbacks
+from tftrain.run import callbacks, scores
 from tftrain.storage.saving import Saving
 from tftrain.support import arguments, urls
 from tftrain.support.types import RateFunction
@@ -37,6 +38,8 @@ class Options:
     tensorboard: bool
     profile: tuple[int, int] | None
     read_ahead: bool
+    rate_factors: Any
+    scores: Any
     preprocess: bool = True  # False for batches that the model's own preprocessor has seen already.
     like_keras: bool = False  # No loss scale is added to the compiled one, and what Keras only warns of is no error.
 
@@ -44,6 +47,8 @@ class Options:
         vars(self).update(
             callbacks=callbacks.checked(self.callbacks),
             run_dir=None if self.run_dir is None else urls.location("run_dir", self.run_dir),
+            rate_factors=by_layer.checked_factors(self.rate_factors),
+            scores=scores.checked(self.scores),
             seed=arguments.optional_count("seed", self.seed, 0),
             accumulate=arguments.count("accumulate", self.accumulate),
             log_every=arguments.count("log_every", self.log_every),
@@ -69,7 +74,7 @@ class Options:
         if isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule):
             raise TypeError(
                 "schedule= takes a function of the epoch, and a Keras LearningRateSchedule counts steps. "
-                "Give it to the optimizer as its learning_rate."
+                "Wrap it in schedules.by_update, or give it to the optimizer as its learning_rate."
             )
         if not callable(self.schedule):
             raise TypeError(f"schedule must be a function `epoch -> rate`; got {arguments.describe(self.schedule)}.")

@@ -40,6 +40,7 @@ class Progress:
     optimizer_origin: Origin | None = None  # By which a rerun script's optimizer is known for the same one.
 
     calls: list[tuple[int, int, int]] = field(default_factory=lambda: [Call()])
+    window: Means = field(default_factory=Means)  # Of the steps since the latest point of the curve by step.
     # Of the epoch under way.
     begun: bool = False
     position: int = 0
@@ -76,6 +77,10 @@ class Progress:
         """`rates` are NaN if there is no optimizer."""
         self.step, self.position, self.skipped = self.step + steps, self.position + steps, self.skipped + skipped
         self.bad_in_a_row, self.rate = bad_in_a_row, rates[-1] if rates and not math.isnan(rates[-1]) else self.rate
+
+    def end_window(self) -> dict[str, float]:
+        logs, self.window = self.window.result(), Means()
+        return logs if self.rate is None else {**logs, "learning_rate": self.rate}
 
     def stop_at_a_bad_batch(self) -> None:
         """Scripts tell that it was one by the epoch's loss."""

@@ -1,5 +1,6 @@
 """What one call asks for: its data, its limits, and how it finds its run."""
 
+import functools
 import math
 import numbers
 from collections.abc import Collection, Mapping
@@ -87,6 +88,8 @@ class Request:
         )
         if isinstance(self.val, numbers.Real):
             vars(self).update(zip(("train", "val"), split("val", self.train, self.val), strict=True))
+        if kinds.are_named_sets(self.val, self.train) and not (self.val and all(map(_is_name, self.val))):
+            raise ValueError(f"The sets of {self.wording.val} need names, such as 'clean'; got {list(self.val)}.")
         if self.val is None and self.val_every is not None:
             raise ValueError(f"val_every needs validation data, but {self.wording.val} is None.")
         if 0 not in self._batch_sizes():
@@ -95,6 +98,20 @@ class Request:
     @property
     def chosen_state(self) -> urls.Location | None:
         return None if isinstance(self.resume, bool) else self.resume
+
+    @functools.cached_property
+    def val_sets(self) -> dict[str, tuple[list[str], Data]]:
+        """By its role: the prefixes of each set's logs, and its data. The first has the role "val"."""
+        if not kinds.are_named_sets(self.val, self.train):
+            return {} if self.val is None else {"val": (["val_"], self.val)}
+        return {
+            f"{self.wording.val}[{name!r}]" if place else "val": (["val_"] * (not place) + [f"val_{name}_"], data)
+            for place, (name, data) in enumerate(self.val.items())
+        }
+
+    def data(self, role: str) -> Any:
+        """The other roles are "train", and "data" for `evaluate`."""
+        return self.train if role in ("train", "data") else self.val_sets.get(role, (None, None))[1]
 
     @property
     def limits(self) -> Limits:
@@ -115,6 +132,17 @@ class Request:
         if self.number is not None and self.is_behind(progress):
             return progress.calls[self.number + 1][:2]
         return progress.epoch, progress.step
+
+    def stopped_by(self, progress: Progress) -> str:
+        """For a call that has ended."""
+        (epoch, step), is_behind = self.reached(progress), self.is_behind(progress)
+        reasons = {
+            "callback": progress.stopped and not is_behind,
+            "epochs": epoch >= (self.epochs or math.inf),
+            "max_steps": step >= (self.max_steps or math.inf),
+            "max_time": self.max_time is not None,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), "callback")
 
     def validates(self, epoch: int) -> bool:
         """At the end of the call's own `epoch`, from 0."""
@@ -174,6 +202,10 @@ def split(name: str, data: object, fraction: object) -> tuple[Any, Any]:
     if not kinds.are_arrays(data):
         raise ValueError(f"{name}={fraction} can only split arrays; the data is {arguments.describe(data)}.")
     return Arrays(data, "train").split(share)
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name != ""
 
 
 def _counts(name: str, value: Any) -> int | frozenset[int]:

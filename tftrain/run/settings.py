@@ -22,7 +22,7 @@ from tftrain.storage.saving import Saving
 from tftrain.support.types import State
 
 _OF_OPTIONS = "metrics weighted_metrics loss_weights schedule callbacks saving seed regularize accumulate freeze"
-_OF_OPTIONS += " on_nan jit"
+_OF_OPTIONS += " on_nan jit rate_factors scores"
 _OF_REQUEST = "batch_size shuffle steps val_steps val_every class_weight"
 
 

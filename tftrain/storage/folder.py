@@ -25,7 +25,7 @@ BEST, LAST = "best_epoch_weights", "last_epoch_weights"
 CONFIG, LOG, TENSORBOARD, INDEX = "config.json", "train.log", "tensorboard", "state/index.json"
 NAMED_BY_LOSS = re.compile(r"ep\d+[\w.-]*\.(h5|state)")
 WEIGHTS_NAMES = tuple(stem + suffix for stem in (BEST, LAST) for suffix in (".h5", ".weights.h5"))
-_SHARED_NAMES = (history.HISTORY_FILE, history.VALIDATIONS_FILE, *WEIGHTS_NAMES)
+_SHARED_NAMES = (*history.FILES, *WEIGHTS_NAMES)
 OWN_NAMES = (*_SHARED_NAMES, CONFIG, LOG)
 _STATE_NAME = re.compile(r"step(\d+)-epoch(\d+)\.state")
 

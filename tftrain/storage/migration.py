@@ -12,11 +12,13 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     next_rate = None if progress["next_rate"] is None else [progress["next_rate"]]
     changed = {"means": means, "next_rate": next_rate, "files": json.dumps(progress["files"])}
     added: dict[str, Any] = {"finished": {}, "loaders": {}, "calls": [(0, 0, 0)]}
+    added["window"] = {"samples": 0, "sums": {}, "counts": {}, "latest": {}}
     added |= dict.fromkeys(("stream", "sample", "limits", "optimizer_origin"))
     as_released = {"careful": False, "stand_ins": False, "usual_rows": 0}
     return {
         **state,
         "progress": {**progress, **changed, **added},
+        "history": {**state["history"], "steps": {}},
         "settings": {**state["settings"], "saving": {**state["settings"]["saving"], "frozen_once": False}},
         "hyperparameters": None,
         "unwritten": {},

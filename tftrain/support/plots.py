@@ -36,8 +36,8 @@ def new_figure(width: float, height: float) -> Any:
     return figure
 
 
-def panels(content: Mapping[str, Curves], mark: tuple[str, float] | None = None) -> Any:
-    """One panel of curves over epochs for each title, with an optional vertical mark."""
+def panels(content: Mapping[str, Curves], by: str = "epoch", mark: tuple[str, float] | None = None) -> Any:
+    """One panel of curves for each title, with an optional vertical mark."""
     columns = 2 if len(content) == 4 else min(len(content), 3)
     rows = -(-len(content) // columns)
     figure = new_figure(max(3.8 * columns, 6), 3.1 * rows)
@@ -48,7 +48,7 @@ def panels(content: Mapping[str, Curves], mark: tuple[str, float] | None = None)
         if mark is not None:
             lines.append(axes.axvline(mark[1], color="0.4", linestyle=":"))
             labels.append(mark[0])
-        axes.set(title=plain(title), xlabel="epoch")
+        axes.set(title=plain(title), xlabel=by)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
         axes.legend(lines, map(plain, labels), fontsize="small")
