@@ -190,7 +190,9 @@ def trial(context, number, script, root, store, stops):
 
 def measure(cases, store, stops_a_run, enough):
     context, total = multiprocessing.get_context("forkserver"), collections.Counter()
-    context.set_forkserver_preload(["benchmarks.scripts", "tftrain.classic", "matplotlib.figure", "s3fs"])
+    context.set_forkserver_preload(
+        ["benchmarks.scripts", "tftrain.classic", "tftrain.keras_fit", "matplotlib.figure", "s3fs"]
+    )
     began, tallies = time.monotonic(), []
 
     def work(_):

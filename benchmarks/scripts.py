@@ -1,5 +1,7 @@
 """Training scripts that are drawn from a seed, for the benchmark of stops."""
 
+import functools
+import operator
 import random
 import time
 from typing import NamedTuple
@@ -12,10 +14,11 @@ import tftrain
 keras = tf.keras
 On = keras.callbacks.LambdaCallback
 STEPS, BATCH, ENDS = 10, 16, (14, 28, 42)  # The epochs at which the calls or phases end.
-FORMS = "one call", "three calls", "three trainers", "by hand", "classic", "classic, one optimizer"
+FORMS = "one call", "three calls", "three trainers", "by hand", "classic", "classic, one optimizer", "tftrain.fit"
 DATA = "arrays", "list", "tf.data", "endless tf.data", "generator", "PyDataset", "workers", "function", "own state"
 CHANGES = "unfreeze", "variable", "shrink", "dropout", "plateau", "best", "slow end", "LossHistory"
 OPTIONS = "accumulate", "schedule", "ema", "val_every", "frozen_once", "freeze"
+OPTIONS += "rate_factors", "by_update", "two sets", "scores", "class_weight"
 
 
 class Script(NamedTuple):
@@ -25,10 +28,10 @@ class Script(NamedTuple):
 
     @classmethod
     def drawn(cls, number):
-        """Any 54 in a row have each form with each kind of data."""
+        """Any 63 in a row have each form with each kind of data."""
         dice = random.Random(number)
         features = [name for name in (*CHANGES, *OPTIONS) if dice.random() < 0.4] + ["xla"] * (dice.random() < 0.1)
-        return cls(FORMS[number % len(FORMS)], DATA[(number + number // 18) % len(DATA)], tuple(features))
+        return cls(FORMS[number % len(FORMS)], DATA[number % len(DATA)], tuple(features))
 
 
 class Augmented(keras.utils.Sequence):
@@ -123,22 +126,29 @@ def run(script, folder, side_folder, watcher):
     """Returns the trained model. `watcher` is one more callback."""
     (x, y), val = arrays()
     data, model, has = training_data(script.data, x, y), network(), script.features.__contains__
-    factor, crossentropy = tf.Variable(1.0, trainable=False), keras.losses.SparseCategoricalCrossentropy()
+    factor = tf.Variable(1.0, trainable=False)
     model.get_layer("base").trainable, model.get_layer("middle").trainable = False, not has("unfreeze")
+    schedules = [tftrain.schedules.exponential(0.004, 0.97)] * has("schedule")
+    if has("schedule") and has("by_update"):
+        schedules.append(tftrain.schedules.by_update(tftrain.schedules.warmup(50)))
+    val = {"all": val, "half": [(val[0][::2], val[1][::2])]} if has("two sets") else val
     options = {
+        "rate_factors": {"base": 0.3} if has("rate_factors") else None,
+        "scores": {"margin": lambda _, prediction: prediction.max(axis=1).mean()} if has("scores") else None,
         "metrics": ["accuracy"],
         "callbacks": [*callbacks(script, model, factor, side_folder), watcher],
         "saving": tftrain.Saving(every_steps=7, keep_last=2, keep_best=1, frozen_once=has("frozen_once")),
         "accumulate": 3 if has("accumulate") else 1,
-        "schedule": tftrain.schedules.exponential(0.004, 0.97) if has("schedule") else None,
+        "schedule": functools.reduce(operator.mul, schedules) if schedules else None,
         "freeze": {"batch_normalization": 3} if has("freeze") else None,
         "jit": "auto" if has("xla") else False,
         "verbose": 0,
     }
     call = {"batch_size": BATCH, "val_every": 8 if has("val_every") else None}
+    call["class_weight"] = {0: 2.0} if has("class_weight") else None
 
     def loss(y, prediction):
-        return factor * crossentropy(y, prediction)
+        return factor * keras.losses.sparse_categorical_crossentropy(y, prediction)
 
     def adam(rate=0.004):
         return keras.optimizers.Adam(rate, use_ema=has("ema"), ema_momentum=0.9)
@@ -155,6 +165,16 @@ def run(script, folder, side_folder, watcher):
             for epoch in range(max(start, first), last):
                 given = optimizer, epoch, STEPS, None, data, val, last
                 tftrain.fit_one_epoch(model, loss, None, *given, save_dir=folder, **call, **options)
+            time.sleep(0.05)
+        return model
+    if script.form == "tftrain.fit":
+        call |= {"steps_per_epoch": STEPS - 3, "validation_data": val, "validation_freq": 2}  # Finite data goes on.
+        for number in range(len(ENDS)):
+            model.get_layer("base").trainable = number == 1
+            if number < 2:
+                model.compile(adam(0.004 / (number + 1)), loss)
+            given = data if script.data == "arrays" else [(lambda: data) if script.data == "list" else data]
+            tftrain.fit(model, *given, epochs=ENDS[0], run_dir=folder, **call, **options)
             time.sleep(0.05)
         return model
     trainer = tftrain.Trainer(model, loss, optimizer, run_dir=folder, **options)

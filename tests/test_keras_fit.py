@@ -271,6 +271,22 @@ def test_other_arrays_are_split_and_trained_on(kind):
     assert ours.history.history["val_loss"] == approx(theirs.history.history["val_loss"])
 
 
+@pytest.mark.core
+def test_building_a_model_from_its_first_batch_is_no_call_of_it():
+    class Counting(layers.Layer):
+        def build(self, shape):
+            self.calls = self.add_weight(name="calls", shape=(), initializer="zeros", trainable=False)
+            self.factor = self.add_weight(name="factor", shape=(), initializer="zeros")
+            self.factor.assign(1.0)
+
+        def call(self, x):
+            self.calls.assign_add(1.0)
+            return self.factor * x
+
+    fit(compiled(keras.Sequential([layer := Counting()]), sgd(), "mse"), *TOY, batch_size=2)
+    assert (layer.calls.numpy(), layer.factor.numpy()) == approx((2, 0.64))
+
+
 def test_a_list_is_several_inputs():
     inputs = [keras.Input((1,)), keras.Input((1,))]
     model = compiled(keras.Model(inputs, toy()(layers.Add()(inputs))), sgd(), "mse")
@@ -450,11 +466,19 @@ def test_evaluate_fires_the_hooks_of_its_own_callbacks():
     assert (logs, given.seen, hasattr(own, "seen")) == ({"loss": 5}, [3, 0, 1, {"loss": 5}], False)
 
 
-def test_batch_hooks_get_every_batch_whatever_steps_per_execution_says():
-    seen = []
-    hook = On(on_batch_end=lambda batch, logs: seen.append(batch))
-    fit(compiled(toy(), sgd(), "mse", steps_per_execution=2), *TOY, batch_size=1, callbacks=[hook])
-    assert seen == [0, 1, 2, 3]
+@pytest.mark.core
+def test_batch_hooks_fire_once_for_steps_per_execution_batches():
+    seen, names = [], [f"on_{kind}_batch_{edge}" for kind in ("train", "test") for edge in ("begin", "end")]
+    vars(hook := keras.callbacks.Callback()).update(dict.fromkeys(names, lambda batch, logs: seen.append(batch)))
+    fit(compiled(toy(), sgd(), "mse", steps_per_execution=3), *TOY, 1, validation_data=TOY, callbacks=[hook])
+    assert seen == [0, 2, 3, 5] * 2
+
+
+def test_a_weight_that_a_callback_assigns_during_an_eager_validation_stays():
+    model = compiled(toy(), sgd(), "mse")
+    vars(hook := keras.callbacks.Callback())["on_test_batch_end"] = lambda *_: model.set_weights([column(5)])
+    fit(model, *TOY, validation_data=TOY, callbacks=[hook], jit="eager")
+    assert weight(model) == 5
 
 
 def test_a_change_applies_without_compile():
@@ -476,7 +500,6 @@ DIFFERENCES = {
     "Changes without compile": test_a_change_applies_without_compile,
     "Random draws": test_shuffle_reorders_the_batches_of_a_pydataset,
     "Spent data": test_a_spent_generator_warns_and_trains_no_more,
-    "Batch hooks": test_batch_hooks_get_every_batch_whatever_steps_per_execution_says,
     "Direction of a monitor": test_a_monitors_direction_follows_its_metric,
     "Backups": test_backup_and_restore_resumes_exactly_and_then_deletes_its_folder,
 }

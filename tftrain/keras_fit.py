@@ -124,7 +124,8 @@ def fit(
         val_batch_size=validation_batch_size or batch_size or _batch_size(val, val_steps),
         shuffle="batches" if is_reordered else False, class_weight=class_weight, restart=False, steps=steps,
         val_steps=val_steps, val_freq=validation_freq, val_every=val_every, initial_epoch=initial_epoch,
-        epochs=epochs or None, max_steps=max_steps, max_time=max_time, resume=resume, wording=_WORDING,
+        epochs=epochs or None, max_steps=max_steps, max_time=max_time, resume=resume,
+        batches_a_hook=compat.steps_per_execution(model), wording=_WORDING,
     )  # fmt: skip
     if request.initial_epoch >= epochs:
         vars(model)["history"] = CallHistory(History(), request, Progress(), model, {"epochs": epochs})

@@ -3,7 +3,8 @@
 # isort: off
 from tftrain.compat.callbacks import CALLBACK_FIELDS, backup_settings, overrides_hook, running_metrics, settle_mode
 from tftrain.compat.compiling import (
-    compilation, compiled_jit, compiled_settings, compiled_twin, show_in_compiled_metrics, trainable_as_compiled,
+    compilation, compiled_jit, compiled_settings, compiled_twin, show_in_compiled_metrics, steps_per_execution,
+    trainable_as_compiled,
 )  # fmt: skip
 from tftrain.compat.graphs import (
     autograph, dataset_stages, iterator_state, needs_xla_trace, ops_are_deterministic, set_iterator_state,

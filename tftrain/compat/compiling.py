@@ -43,6 +43,10 @@ def compiled_jit(model: Model) -> bool | str:
     return "auto" if model._jit_compile == default else bool(model._jit_compile)
 
 
+def steps_per_execution(model: Model) -> int:
+    return int(model.steps_per_execution if KERAS_3 else read(model._steps_per_execution))
+
+
 @contextlib.contextmanager
 def trainable_as_compiled(model: Model) -> Iterator[None]:
     """Keras 2 trains what was trainable at `compile`. GANs rely on that, and freeze their discriminator after it."""

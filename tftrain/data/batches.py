@@ -74,6 +74,8 @@ def as_leaf(value: Any) -> Any:
         entries.sum_duplicates()
         indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
         return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
+    if hasattr(value, "nse"):  # One of JAX.
+        return tf.sparse.reorder(tf.SparseTensor(np.asarray(value.indices, np.int64), value.data, value.shape))
     kinds = {dtype.kind for dtype in value.dtypes} if hasattr(value, "columns") and hasattr(value, "iloc") else set()
     if kinds <= set("biuf") and len(kinds) > 1:  # A DataFrame's mixed columns would become Python objects.
         value = value.astype("float64" if "f" in kinds or value.isna().any(axis=None) else "int64")

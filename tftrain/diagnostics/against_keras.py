@@ -4,7 +4,6 @@ Each batch is logged on its own, where the two weight nothing differently. What 
 either done to Keras's run too, or is left out of the comparison.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -83,7 +82,7 @@ def _with_keras(trial: Scratch, twin: Handle, batches: list[Any], rounding: floa
         dice, logs = np.random.default_rng(0), []
         for weight in learner.model.trainable_weights if nudge else ():
             compat.write(weight, compat.read(weight) * (1 + nudge * dice.standard_normal(weight.shape)))
-        with Stash() as first_values, tf.variable_creator_scope(functools.partial(_noting, first_values)):
+        with Stash() as first_values, first_values.adding_new():
             first_values.add(v for optimizer in held for v in compat.optimizer_variables(optimizer))
             for batch in batches:
                 model.reset_metrics()
@@ -91,13 +90,6 @@ def _with_keras(trial: Scratch, twin: Handle, batches: list[Any], rounding: floa
             runs.append(_Run(logs, list(map(compat.read, learner.weights()))))
         trial.stash.put_back()
     return runs[0], runs[1]
-
-
-def _noting(stash: Stash, create: Any, **options: Any) -> Any:
-    variable = create(**options)
-    with tf.init_scope():
-        stash.add([variable])
-    return variable
 
 
 def _optimizer(original: Learner, learner: Learner) -> Any:

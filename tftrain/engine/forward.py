@@ -337,9 +337,12 @@ class Forward:
         for metric in learner.metric_objects():
             if not any(metric is other for other in known):
                 metric.reset_state()
+        # Validation undoes what it has written, which must not include a weight that only its callbacks assign.
+        trained = () if self.training else map(compat.tf_variable, learner.model.trainable_weights)
+        spared = {id(variable) for variable in trained if np.array_equal(variable, before.get(id(variable)))}
         for variable in changeable():
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
-        return changeable()
+        return [variable for variable in changeable() if id(variable) not in spared]
 
 
 def _spec(value: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tftrain import compat
-from tftrain.compat.types import Variable
+from tftrain.compat.types import Model, Tensors, Variable
 
 
 class Stash(contextlib.AbstractContextManager["Stash"]):
@@ -23,6 +24,17 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
         for replica_copy in (c for variable in variables for c in compat.copies(variable)):
             if id(replica_copy) not in self._kept:
                 self._kept[id(replica_copy)] = replica_copy, replica_copy.read_value()
+
+    def adding_new(self) -> contextlib.AbstractContextManager[None]:
+        """Adds each variable that is made meanwhile, with its first value."""
+
+        def note(create: Callable[..., Variable], **options: Any) -> Variable:
+            variable = create(**options)
+            with tf.init_scope():
+                self.add([variable])
+            return variable
+
+        return tf.variable_creator_scope(note)
 
     def add_metrics(self, metrics: Iterable[Any]) -> None:
         """With what a subclass has collected in Python."""
@@ -39,8 +51,12 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
         for replica_copy in (c for variable in variables for c in compat.copies(variable)):
             del self._kept[id(replica_copy)]
 
-    def put_back(self) -> None:
-        for variable, value in self._kept.values():
+    def holds(self, variable: Variable) -> bool:
+        return id(compat.copies(variable)[0]) in self._kept
+
+    def put_back(self, only: Iterable[Variable] | None = None) -> None:
+        wanted = self._kept if only is None else [id(c) for variable in only for c in compat.copies(variable)]
+        for variable, value in map(self._kept.__getitem__, wanted):
             variable.assign(value, read_value=False)
         for metric, attributes in self._attributes.values():
             vars(metric).update(_copied(attributes))
@@ -58,3 +74,18 @@ def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
         return value.copy() if isinstance(value, np.ndarray) else value
 
     return {name: copied(value) for name, value in attributes.items()}
+
+
+def build_by_calling(model: Model, x: Tensors) -> None:
+    """What every call changes, such as a counter or a layer's memory, is put back. What only building does stays."""
+
+    def variables() -> list[Variable]:
+        return [*compat.variable_weights(model), *(compat.random_states(model) if compat.KERAS_3 else ())]
+
+    first = Stash(variables())
+    with first.adding_new():
+        model(x, training=False)
+    if moved := [variable for variable in variables() if first.holds(variable) and first.changed(variable)]:
+        built = Stash(moved)
+        model(x, training=False)
+        first.put_back(filter(built.changed, moved))

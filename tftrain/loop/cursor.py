@@ -17,6 +17,7 @@ from tftrain.data.loader_state import Snapshot
 from tftrain.data.seeds import Seeds
 from tftrain.data.sources import IteratorSource, Reading, Source
 from tftrain.data.streams import FiniteStream, Place, Stream
+from tftrain.engine.stash import build_by_calling
 from tftrain.loop import data_checks
 from tftrain.run.request import Request
 from tftrain.run.run import Run
@@ -60,7 +61,7 @@ class Cursor:
         self._peeked = source if isinstance(source, IteratorSource) else None
         batch = Chunk.of(source.sample()).batch(0)
         with self._run.learner.replicas.scope():
-            model(batches.rebuild(batch.form.layout, iter(batch.leaves))[0], training=False)
+            build_by_calling(model, batches.rebuild(batch.form.layout, iter(batch.leaves))[0])
         notes(model).was_called = True
 
     def pass_through(self, request: Request) -> None:

@@ -11,6 +11,7 @@ from tftrain.engine.forward import Forward
 from tftrain.engine.stash import Stash
 from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
+from tftrain.loop.batch_hooks import BatchHooks
 from tftrain.loop.open_run import OpenRun, Status
 from tftrain.run import callbacks, scores
 from tftrain.run.means import Means
@@ -84,13 +85,13 @@ def validate_within_epoch(run: OpenRun) -> None:
 
 def _evaluation_pass(run: OpenRun, request: Request, role: str, listeners: callbacks.Callbacks) -> Means:
     runner, means, consensus, progress = run.runners["val"], Means(), run.consensus, run.progress
-    one_by_one = listeners.listens("on_test_batch_begin", "on_test_batch_end")
 
     def emit(hook: str, *args: object) -> None:
         run.emit(hook, *args, means=means, to=listeners)
         if role == "data":
             listeners.raise_failure()
 
+    hooks = BatchHooks("test", listeners, emit, request.batches_a_hook)
     with run.cursor.reading(request, role) as feed, Stash() as stash:
         run.reporter.begin_pass(role, 0, feed.length)
         stash.add_metrics(run.learner.metric_objects())
@@ -105,18 +106,19 @@ def _evaluation_pass(run: OpenRun, request: Request, role: str, listeners: callb
         while not run.model.stop_evaluating:
             chunk, position = run.dispatcher.wait_for(feed, consensus.has_signal), feed.position
             steps = 0 if chunk is None else run.dispatcher.prepare("val", chunk, position)
-            steps = consensus.agree(min(steps, 1) if one_by_one else steps, feed.ended).steps
+            steps = consensus.agree(int(min(steps, hooks.steps_to_next(position))), feed.ended).steps
             if chunk is None or runner.forward is None:
+                hooks.finish(position, means.result)
                 break
             stash.add(runner.forward.written)
-            emit("on_test_batch_begin", position, {})
+            hooks.before(position)
             records, results, forward = run.dispatcher.run("val", chunk, Dispatch(steps, run.epoch, progress.step))
             feed.advance(chunk, len(records))
             means.add(forward, records, chunk.form.samples, results)
             if forward.keeps_predictions:
                 predictions.add(runner.predictions())
             run.reporter.display.update(feed.position, means.result())
-            emit("on_test_batch_end", position, means.result())
+            hooks.after(feed.position, means.result)
         if request.number is not None and role == "val":
             run.validated_metrics = Stash(run.learner.metric_variables())
     means.latest |= predictions.score(run.options.scores, means.result(), forgiving=role != "data")

@@ -12,6 +12,7 @@ from tftrain.engine.forward import Forward
 from tftrain.engine.step_loop import Dispatch
 from tftrain.errors import warn
 from tftrain.loop import evaluation, nonfinite
+from tftrain.loop.batch_hooks import BatchHooks
 from tftrain.loop.open_run import OpenRun
 from tftrain.reporting.reporter import NORM
 from tftrain.run.means import by_name
@@ -21,6 +22,7 @@ from tftrain.storage.folder import TENSORBOARD
 def train_pass(run: OpenRun, feed: Feed) -> bool:
     """Returns False if a limit came before the end of the epoch."""
     request, progress, consensus = run.request, run.progress, run.consensus
+    hooks = BatchHooks("train", run.callbacks, run.emit, request.batches_a_hook)
     _replay(run, feed)
     run.reporter.begin_pass("train", feed.position, feed.length)
     while True:
@@ -34,15 +36,18 @@ def train_pass(run: OpenRun, feed: Feed) -> bool:
         feed.read_to(feed.position + min(to_validation, steps_left + (feed.length is None)))
         chunk = None if run.model.stop_training else run.dispatcher.wait_for(feed, consensus.wants_to_stop)
         run.cursor.check_replay()
-        vote = consensus.agree(_steps_to_run(run, chunk, steps_left) if chunk and steps_left > 0 else 0, feed.ended)
+        most = min(steps_left, hooks.steps_to_next(progress.position))
+        vote = consensus.agree(_steps_to_run(run, chunk, most) if chunk and most > 0 else 0, feed.ended)
         progress.set_stopped(run.model.stop_training)
         finished = vote.data_ended or progress.stopped
         if finished or vote.out_of_time or steps_left <= 0 or chunk is None:
             feed.pause(consensus.has_signal)
+            if vote.data_ended:
+                hooks.finish(progress.position, progress.means.result)
             return finished
         if run.saver.state_is_due():
             run.save_state()
-        _run_steps(run, feed, chunk, vote.steps)
+        _run_steps(run, feed, chunk, vote.steps, hooks)
 
 
 def _replay(run: OpenRun, feed: Feed) -> None:
@@ -59,17 +64,15 @@ def _replay(run: OpenRun, feed: Feed) -> None:
         run.dispatcher.wait_for(feed, show)
 
 
-def _steps_to_run(run: OpenRun, chunk: Chunk, steps_left: float) -> int:
+def _steps_to_run(run: OpenRun, chunk: Chunk, most: float) -> int:
     """Up to the next thing that has to happen between two steps."""
     step, folder = run.progress.step, run.saver.own_folder
-    limits = [run.dispatcher.prepare("train", chunk, run.progress.position), steps_left]
+    limits = [run.dispatcher.prepare("train", chunk, run.progress.position), most]
     if forward := run.dispatcher.take_new_trace():
         _after_tracing(run, forward)
     limits += filter(None, [run.saver.steps_to_next_save(), run.reporter.steps_to_next_line(step)])
     if every := _steps_a_point(run):
         limits.append(every - step % every)
-    if run.callbacks.listens("on_train_batch_begin", "on_train_batch_end"):
-        limits.append(1)
     if run.options.profile:
         first, last = run.options.profile
         limits += [edge - step for edge in (first - 1, last) if edge > step]
@@ -104,10 +107,10 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
     run.reporter.traced(run.runners["train"].plan.describe(), None if run.progress.step else forward.graph)
 
 
-def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
+def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int, hooks: BatchHooks) -> None:
     progress, runner, rate = run.progress, run.runners["train"], run.learner.rate
     position, step, patience = progress.position, progress.step, nonfinite.patience(run.options.on_nan)
-    run.emit("on_train_batch_begin", position, {})
+    hooks.before(position)
     run.callbacks.raise_failure()
     rates = rate.for_steps(run.epoch, range(position, position + steps), feed.length)
     bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
@@ -135,5 +138,5 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int) -> None:
     if done < len(records):
         nonfinite.end_training(run, chunk.batch(chunk.start), runner.culprit(records[done]))
     else:
-        run.emit("on_train_batch_end", position, progress.means.result())
+        hooks.after(progress.position, progress.means.result)
     progress.set_stopped(run.model.stop_training)

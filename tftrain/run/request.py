@@ -65,6 +65,7 @@ class Request:
     resume: Any = True
     one_epoch: bool = False
     save_period: int = 1
+    batches_a_hook: int = 1  # Keras's `steps_per_execution`.
     ignore_extras: bool = False  # The items of a batch after the second.
     # A call with a number does not extend the run: it counts its own epochs and steps, and follows the earlier ones.
     number: int | None = None

@@ -58,7 +58,8 @@ class Run:
         """Take up what the user has done to the model meanwhile, such as compiling it again."""
         self.learner.follow_model()
         self.settings.note_optimizer(self.learner)
-        setters = ["schedule="] * (self.options.schedule is not None) + self.callbacks.rate_setters()
+        setters = ["schedule="] * (self.options.schedule is not None)
+        setters += [] if self.options.like_keras else self.callbacks.rate_setters()
         if setters and "" not in self.learner.updaters:
             raise ValueError(f"{setters[0]} sets the learning rate, but there is no optimizer.")
         if setters and not self.learner.rate.writable:

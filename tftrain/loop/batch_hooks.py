@@ -1,0 +1,31 @@
+"""When the batch hooks of a pass fire: around each batch, or around each group of `steps_per_execution`."""
+
+import math
+from collections.abc import Callable
+
+from tftrain.run.callbacks import Callbacks
+from tftrain.support.types import Logs
+
+
+class BatchHooks:
+    def __init__(self, kind: str, listeners: Callbacks, emit: Callable[..., None], every: int) -> None:
+        """`kind` is "train" or "test"."""
+        self._begin, self._end = f"on_{kind}_batch_begin", f"on_{kind}_batch_end"
+        self._emit, self._every, self._are_heard = emit, every, listeners.listens(self._begin, self._end)
+
+    def steps_to_next(self, position: int) -> float:
+        return self._every - position % self._every if self._are_heard else math.inf
+
+    def before(self, position: int) -> None:
+        if self._are_heard and position % self._every == 0:
+            self._emit(self._begin, position, {})
+
+    def after(self, position: int, logs: Callable[[], Logs]) -> None:
+        """Once so many batches are done."""
+        if self._are_heard and position % self._every == 0:
+            self._emit(self._end, position - 1, logs())
+
+    def finish(self, position: int, logs: Callable[[], Logs]) -> None:
+        """Keras numbers a short last group as if it were whole."""
+        if missing := -position % self._every:
+            self.after(position + missing, logs)
