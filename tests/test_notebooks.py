@@ -52,6 +52,22 @@ fit = trainer(verbose="auto", callbacks=[interrupt])
 """
 
 
+@pytest.mark.slow
+def test_a_run_by_steps_draws_its_curve_before_any_epoch_ends():
+    train = """
+import itertools
+def stop_once_drawn(logs):
+    if fit.step > 2:
+        raise KeyboardInterrupt
+fit = trainer(verbose="auto", callbacks=[keras.callbacks.LambdaCallback(on_test_begin=stop_once_drawn)])
+fit.fit(itertools.repeat(TOY), TOY, max_steps=100, val_every=2)
+"""
+    sources = ["from tests.helpers import TOY, keras, trainer", train]
+    _, cell = execute(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))), allow_errors=True)
+    assert kinds(cell) == ["display_data", "picture", "error"]
+    assert cell.outputs[0].data["text/plain"].startswith("Step 2  loss 0.8200")
+
+
 def test_one_display_updates_in_place_and_an_interrupted_cell_goes_on():
     train = 'print("before"); history = fit.fit([TOY] * 3, TOY, epochs=6)'
     sources = [SET_UP, train, train]

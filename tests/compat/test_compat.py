@@ -1,4 +1,4 @@
-"""What compat.py assumes of private names, where no test of a feature would point at the cause."""
+"""What compat assumes of private names, where no test of a feature would point at the cause."""
 
 import numpy as np
 import pytest
@@ -194,3 +194,54 @@ def test_an_iterators_state_also_brings_back_the_orders_to_come(make, shuffles):
             compat.set_iterator_state(iterator := iter(data := make()), state)
             assert rest(iterator, data) == expected[done:]
     assert compat.shuffle_buffer_bytes(shuffled()) == 32
+
+
+@keras_3_only
+def test_an_update_can_be_replaced_and_finds_adams_moments():
+    optimizer, (variable,), seen = keras.optimizers.Adam(0.5), toy().weights, []
+    optimizer.apply([tf.constant([[2.0]])], [variable])
+    assert [compat.read(moment).item() for moment in compat.adam_moments(optimizer, variable)] == approx([0.2, 0.004])
+    with compat.updating_with(optimizer, lambda gradients, variables, rate: seen.append(compat.read(rate))):
+        optimizer.apply([tf.constant([[2.0]])], [variable])
+    assert (seen, compat.read(variable), compat.updates_done(optimizer)) == ([0.5], approx(0.5, abs=1e-4), 2)
+
+
+def test_a_rate_is_scaled_only_for_a_while():
+    optimizer, (variable,) = sgd(0.5), toy().weights
+    with compat.scaled_rates([optimizer], {id(compat.copies(variable)[0]): 0.25}) as reached:
+        optimizer.apply_gradients([(tf.ones((1, 1)), variable)])
+    assert (compat.read(variable), len(reached)) == (0.875, 1)
+    optimizer.apply_gradients([(tf.ones((1, 1)), variable)])
+    assert compat.read(variable) == 0.375
+
+
+def test_a_twin_shares_the_weights_and_leaves_the_model_as_it_was_compiled():
+    model = toy()
+    model.compile(sgd(), "mse", steps_per_execution=3, run_eagerly=False)
+    compiled = compat.compilation(model)
+    twin = compat.compiled_twin(model, optimizer=sgd(0.5), loss="mae")
+    twin.train_on_batch(column(1), column(0))
+    assert (compat.read(model.weights[0]), compat.compiled_settings(model)["loss"]) == (0.5, "mse")
+    assert compat.compilation(model) is compiled is not compat.compilation(twin)
+    assert (compat.steps_per_execution(model), compat.compiled_jit(model)) == (3, "auto")
+
+
+def test_a_distributed_dataset_gives_back_its_original():
+    strategy, data = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), tf.data.Dataset.range(8).batch(4)
+    original = compat.undistributed(strategy.experimental_distribute_dataset(data))
+    assert [batch.tolist() for batch in original.as_numpy_iterator()] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with pytest.raises(ValueError, match="global batches"):
+        compat.undistributed(strategy.distribute_datasets_from_function(lambda _: data))
+
+
+@pytest.mark.once
+def test_onednn_follows_its_switch():
+    script = "from tftrain import compat; print(compat.uses_onednn())"
+    was_on = compat.uses_onednn()
+    assert python("-c", script, TF_ENABLE_ONEDNN_OPTS=str(int(not was_on))).strip() == str(not was_on)
+
+
+@pytest.mark.once
+def test_tensorboard_listens_to_batches_only_to_log_or_to_profile_them():
+    boards = [keras.callbacks.TensorBoard("logs", **given) for given in ({}, {"update_freq": 5}, {"profile_batch": 2})]
+    assert [compat.overrides_hook(board, "on_train_batch_end") for board in boards] == [False, True, True]

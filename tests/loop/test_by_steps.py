@@ -12,6 +12,7 @@ from pytest import approx
 import tftrain
 from tests.helpers import TOY, At, Stop, column, keras, keras_3_only, layers, sgd, toy, trainer, weight
 from tftrain.loop import dispatch
+from tftrain.reporting import display
 from tftrain.schedules import by_update, piecewise
 
 BAD = TOY[0] * np.nan, TOY[1]
@@ -85,6 +86,14 @@ def test_an_endless_run_has_curves_by_step_also_after_a_resume_and_on_disk():
         assert lines(figure)["val_loss"] == ([2, 4, 6], approx(losses[2::2]))
     assert lines(tftrain.History.compare({"a": "run"}))["a"][0] == [2, 4, 6]
     assert repr(history).split()[:3] == ["step", "val_loss", "2"]
+
+
+def test_the_screen_counts_to_max_steps_and_shows_each_validation(capsys, monkeypatch):
+    monkeypatch.setattr(display.Lines, "_SECONDS_BETWEEN_LINES", 0)
+    trainer(verbose=2).fit(endless(), TOY, max_steps=4, val_every=2)
+    shown = capsys.readouterr().out.splitlines()
+    assert "Step 2  loss 0.8200  lr 0.1  val_loss 0.4096" in shown
+    assert any(line.startswith("Epoch 1  step 4/4  loss") for line in shown)
 
 
 def test_without_validation_a_point_comes_every_log_every_steps():

@@ -78,6 +78,8 @@ def with_keras(build, cases, without=None):
 
 
 def dataset(batches):
+    if isinstance(batches, dict):  # Of validation sets.
+        return {name: dataset(own) for name, own in batches.items()}
     return functools.reduce(tf.data.Dataset.concatenate, map(tf.data.Dataset.from_tensors, batches))
 
 

@@ -78,7 +78,7 @@ def _with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means]:
 def validate_within_epoch(run: OpenRun) -> None:
     with run.saver.collecting(), run.averaged_weights():
         logs, _ = _with_validation(run, {})
-        run.reporter.display.draw(run.history)
+        run.reporter.summarise_steps(run.progress.step, logs, run.history)
         run.saver.add_history()
         run.saver.add_weights([BEST] * run.monitor.improves(logs))
 

@@ -24,12 +24,13 @@ def train_pass(run: OpenRun, feed: Feed) -> bool:
     request, progress, consensus = run.request, run.progress, run.consensus
     hooks = BatchHooks("train", run.callbacks, run.emit, request.batches_a_hook)
     _replay(run, feed)
-    run.reporter.begin_pass("train", feed.position, feed.length)
+    shown_length = feed.length or (request.max_steps and feed.position + request.max_steps - progress.step)
+    run.reporter.begin_pass("train", feed.position, shown_length)
     while True:
         if evaluation.is_due(run) and feed.position != feed.length:
             feed.pause(consensus.has_signal)
             evaluation.validate_within_epoch(run)
-            run.reporter.begin_pass("train", feed.position, feed.length)
+            run.reporter.begin_pass("train", feed.position, shown_length)
         steps_left = (request.max_steps or math.inf) - progress.step
         to_validation = request.val_every - progress.step % request.val_every if request.val_every else math.inf
         # Only one batch more tells whether data of unknown length has ended.

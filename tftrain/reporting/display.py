@@ -48,7 +48,7 @@ class Display:
         """Show a line that stays."""
 
     def summarise(self, line: str, history: History) -> None:
-        """An epoch has ended."""
+        """An epoch, or a validation within one, has ended."""
         self.say(line)
 
     def draw(self, history: History) -> None:

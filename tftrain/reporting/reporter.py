@@ -96,6 +96,11 @@ class Reporter:
         if self.events is not None:
             self.events.scalars("validation", step, {n.removeprefix("val_"): v for n, v in logs.items()}, "step_")
 
+    def summarise_steps(self, step: int, logs: Mapping[str, float], history: History) -> None:
+        """After a validation within an epoch, with the training's means since the last one."""
+        recent = {name: values[-1] for name, values in history.steps.items() if name != "step"}
+        self.display.summarise(f"Step {step}  {format_logs({**recent, **logs})}", history)
+
     def end_epoch(self, logs: Mapping[str, float], history: History, mode: Callable[[str], str | None]) -> None:
         timings = self.timings.report(since=self._epoch_timings)
         speed = f"{time.perf_counter() - self._epoch_began:.1f} s  {timings['samples_per_second']:,.0f} samples/s"
