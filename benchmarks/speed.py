@@ -64,9 +64,9 @@ def with_tftrain(model, source="arrays", classic=False):
     return epoch
 
 
-def with_fit(model, **tuning):
+def with_fit(model, fit=tf.keras.Model.fit, **tuning):
     model.compile("adam", models.loss(), **tuning)
-    return lambda x, y: model.fit(x, y, BATCH, shuffle=False, verbose=0).history["loss"][0]
+    return lambda x, y: fit(model, x, y, BATCH, shuffle=False, verbose=0).history["loss"][0]
 
 
 def step_of(model):
@@ -127,6 +127,8 @@ def contenders(name):
         del found["fit, XLA"]
     if name not in models.REALISTIC:
         found |= {"plain loop": with_plain_loop, "bare loop": lambda model: with_bare_loop(model, xla_suits)}
+    if name in ("mlp", "text_lstm"):  # Each round is a further call.
+        found["tftrain.fit"] = lambda model: with_fit(model, tftrain.fit)
     if name == "mlp":
         found["classic, tf.data"] = lambda model: with_tftrain(model, "tf.data", classic=True)
         found["classic, generator"] = lambda model: with_tftrain(model, "generator", classic=True)

@@ -33,6 +33,7 @@ from tests.helpers import (
     trainer,
     weight,
 )  # fmt: skip
+from tftrain.checkpoint import lineage
 from tftrain.compat import KERAS_3
 from tftrain.engine.forward import Forward
 
@@ -222,6 +223,75 @@ def test_calling_again_after_an_interruption_resumes_only_with_a_folder(folder, 
         fit(model, *TOY, callbacks=[At(4)], **call)
     assert fit(model, *TOY, **call).epoch == [0, 1, 2]
     assert weight(model) == approx(0.8**steps)
+
+
+def two_stages(fit, stop=None, **options):
+    """The rate is too high, so the best epoch is not the last."""
+    best = keras.callbacks.ModelCheckpoint("best.weights.h5", "loss", save_best_only=True, save_weights_only=True)
+    fit(compiled(toy(), sgd(1.25), "mse"), *TOY, epochs=3, callbacks=[best], verbose=0, **options)
+    (loaded := toy()).load_weights("best.weights.h5")
+    fit(
+        compiled(loaded, sgd(momentum=0.5), "mse"),
+        *TOY,
+        epochs=4,
+        callbacks=[At(stop)] * bool(stop),
+        verbose=0,
+        **options,
+    )
+    return loaded
+
+
+@pytest.mark.filterwarnings("ignore:This call trains nothing")
+@pytest.mark.parametrize("stop", [None, 2])
+def test_a_model_that_was_loaded_from_a_checkpoint_of_the_run_goes_on_with_the_next_call(stop):
+    expected = two_stages(keras.Model.fit)
+    if stop:
+        with pytest.raises(Stop):
+            two_stages(fit, stop, run_dir="run")
+    for _ in range(2):
+        assert_same_run(two_stages(fit, run_dir="run"), expected)
+        assert tftrain.History.read("run").epoch == list(range(7))
+
+
+@pytest.mark.filterwarnings("ignore:This call trains nothing")
+def test_so_does_one_in_another_script_which_can_be_rerun_too(monkeypatch):
+    fit(compiled(toy(), sgd(), "mse"), *TOY, epochs=3, run_dir="run")
+    for _ in range(2):
+        monkeypatch.setattr(lineage, "_returned", {})
+        tftrain.load_weights(model := compiled(toy(), sgd(0.25), "mse"), next(Path("run").glob("ep001*")))
+        assert fit(model, *TOY, epochs=2, run_dir="run").epoch == [0, 1]
+        assert weight(model) == approx(0.8 * 0.5**2)
+
+
+@pytest.mark.parametrize(
+    ("rate", "x", "words"), [(0.2, 1, "differs in optimizer.learning_rate"), (0.1, 2, "other values")]
+)
+def test_another_model_that_would_extend_a_finished_run_is_told(rate, x, words):
+    fit(compiled(toy(), sgd(), "mse"), *TOY, epochs=1, run_dir="run")
+    with pytest.warns(UserWarning, match=words):
+        fit(compiled(toy(), sgd(rate), "mse"), x * TOY[0], TOY[1], epochs=2, run_dir="run")
+
+
+def test_a_call_that_is_passed_through_leaves_the_best_weights_that_it_had_restored():
+    def script(*hooks):
+        model = compiled(toy(), sgd(1.25), "mse")
+        stop = keras.callbacks.EarlyStopping("loss", patience=2, restore_best_weights=True)
+        fit(model, *TOY, epochs=9, callbacks=[stop], run_dir="run")
+        between.append(weight(model))
+        fit(model, *TOY, epochs=2, callbacks=hooks, run_dir="run")
+
+    between = []
+    with pytest.raises(Stop):
+        script(At(1))
+    script()
+    assert between == [-1.5, -1.5]
+
+
+def test_after_an_interruption_a_new_compile_with_other_epochs_is_the_next_stage():
+    with pytest.raises(Stop):
+        fit(model := compiled(toy(), sgd(), "mse"), *TOY, epochs=50, callbacks=[At(2)], run_dir="run")
+    assert fit(compiled(model, sgd(0.25), "mse"), *TOY, epochs=3, run_dir="run").epoch == [0, 1, 2]
+    assert weight(model) == approx(0.8**2 * 0.5**3)
 
 
 def test_a_spent_generator_warns_and_trains_no_more():
@@ -496,7 +566,18 @@ def test_a_monitors_direction_follows_its_metric():
 
 
 # The rows of the manual's table that are about a call as a whole, and so have no allowance in the parity suite.
+def test_an_eager_step_runs_once_more_to_no_effect():
+    def noting(y, prediction):
+        seen.append(float(prediction[0, 0]))
+        return tf.square(prediction - y)
+
+    seen = []
+    tftrain.fit(compiled(toy(), sgd(), noting, run_eagerly=True), *TOY, epochs=2, verbose=0)
+    assert seen == approx([1, 1, 0.8])
+
+
 DIFFERENCES = {
+    "Eager steps": test_an_eager_step_runs_once_more_to_no_effect,
     "Changes without compile": test_a_change_applies_without_compile,
     "Random draws": test_shuffle_reorders_the_batches_of_a_pydataset,
     "Spent data": test_a_spent_generator_warns_and_trains_no_more,

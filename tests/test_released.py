@@ -48,7 +48,8 @@ FORMAT_1 = {
 FORMAT_2 = {
     **FORMAT_1,
     "state": FORMAT_1["state"] + " lookups hyperparameters unwritten",
-    "progress": FORMAT_1["progress"] + " stream sample loaders limits finished optimizer_origin calls window",
+    "progress": FORMAT_1["progress"] + " stream sample loaders limits finished optimizer_origin calls window"
+    " checksums bounds",
     "history": FORMAT_1["history"] + " steps",
     "means": FORMAT_1["means"] + " counts",
     "rate": "rates scalings scheduled",

@@ -104,8 +104,8 @@ class History:
         """
         if name is None and self.monitor:
             name, mode = self.monitor[0], mode or self.monitor[1]
-        name = name or ("val_loss" if "val_loss" in self.history else "loss")
-        if not self.epoch:
+        name = name or next((usual for usual in ("val_loss", "loss") if usual in self.history), None)
+        if name is None or not self.epoch:
             return None
         arguments.known_keys("value", [name], self.history)
         sign = -1 if arguments.choice("mode", mode or directions.guess(name), ("min", "max")) == "max" else 1

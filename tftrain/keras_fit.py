@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tftrain import compat
 from tftrain.compat import keras
@@ -38,12 +38,30 @@ _OF_LOADING = () if compat.KERAS_3 else ("workers", "use_multiprocessing", "max_
 _OF_A_KERAS_BACKUP = "latest.weights.h5", "chief"
 
 
+class _Default(int):
+    """Tells an argument that was left out from the same number given."""
+
+
+_ONE_EPOCH = _Default(1)
+
+
+class _Stage(NamedTuple):
+    compilation: object
+    epochs: int | None
+    trainable: list[int]
+
+    def differs_from(self, earlier: _Stage) -> bool:
+        """A notebook's cell that is run again may compile too, but asks for the same."""
+        return self.compilation is not earlier.compilation and self[1:] != earlier[1:]
+
+
 @dataclass
 class _Calls:
     """What lasts from call to call. It lives on the model, so deleting the model frees it."""
 
     handle: Handle | None = None
-    in_this_run: int = 0
+    in_this_run: int | None = None
+    interrupted: _Stage | None = None
     with_a_backup: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,7 +73,7 @@ def fit(
     x: Any = None,
     y: Any = None,
     batch_size: int | None = None,
-    epochs: int = 1,
+    epochs: int = _ONE_EPOCH,
     verbose: int | Literal["auto"] = "auto",
     callbacks: Callback | Sequence[Callback] | None = None,
     validation_split: float = 0.0,
@@ -85,7 +103,7 @@ def fit(
         x: The inputs as arrays, or a `tf.data.Dataset`, a `PyDataset`, a generator or another loader of batches.
         y: The targets, if `x` is arrays.
         batch_size: For arrays. By default it is 32, or what makes `steps_per_epoch` batches of them.
-        epochs: The epoch to stop at.
+        epochs: The epoch to stop at. If it is left out, `max_steps` or `max_time` can take its place.
         verbose: As in `Trainer`.
         callbacks: Keras callbacks.
         validation_split: The fraction of the arrays to hold out, from their end.
@@ -115,7 +133,8 @@ def fit(
     train, val = _data("x", x, y, sample_weight), _validation_data(validation_data, x)
     if validation_split and val is None:
         train, val = split("validation_split", train, validation_split)
-    epochs = _capped("max_epochs", arguments.count("epochs", epochs, 0)) or 0
+    is_open_ended = isinstance(epochs, _Default) and (max_steps or max_time)
+    last = _capped("max_epochs", None if is_open_ended else arguments.count("epochs", epochs, 0))
     steps, val_steps = (_capped("max_steps_per_epoch", _rounded_up(n)) for n in (steps_per_epoch, validation_steps))
     is_reordered = shuffle and not (shuffle == "batch" and kinds.are_arrays(train))  # That leaves each batch its rows.
     calls = notes(model).keras_run = notes(model).keras_run or _Calls()
@@ -124,11 +143,11 @@ def fit(
         val_batch_size=validation_batch_size or batch_size or _batch_size(val, val_steps),
         shuffle="batches" if is_reordered else False, class_weight=class_weight, restart=False, steps=steps,
         val_steps=val_steps, val_freq=validation_freq, val_every=val_every, initial_epoch=initial_epoch,
-        epochs=epochs or None, max_steps=max_steps, max_time=max_time, resume=resume,
+        epochs=last or None, max_steps=max_steps, max_time=max_time, resume=resume,
         batches_a_hook=compat.steps_per_execution(model), wording=_WORDING,
     )  # fmt: skip
-    if request.initial_epoch >= epochs:
-        vars(model)["history"] = CallHistory(History(), request, Progress(), model, {"epochs": epochs})
+    if last is not None and request.initial_epoch >= last:
+        vars(model)["history"] = CallHistory(History(), request, Progress(), model, {"epochs": last})
         return model.history
     given = {"verbose": verbose if verbose in ("auto", 0, 1) else 2, "callbacks": callbacks, **options}
     with contextlib.ExitStack() as stack:
@@ -145,17 +164,24 @@ def _train(calls: _Calls, model: Model, request: Request, options: Options) -> N
         calls.handle = Handle.of(model, options)
     elif calls.handle.options.run_dir != options.run_dir:
         calls.handle.begin_another_run(options)
-        calls.in_this_run = 0
+        calls.in_this_run, calls.interrupted = None, None
     else:
         calls.handle.configure(None, None, options)
-    handle, has_returned = calls.handle, False
+    handle = calls.handle
+    stage = _Stage(compat.compilation(model), request.epochs, handle.learner.trainable())
+    if calls.in_this_run is None:
+        calls.in_this_run = handle.first_call() if request.resume is True else 0
+    # With a folder, a call takes the place of one that was interrupted, unless it is clearly the next stage.
+    elif calls.interrupted and (options.run_dir is None or stage.differs_from(calls.interrupted)):
+        calls.in_this_run += 1
+    calls.interrupted = stage
     try:
         handle.train(dataclasses.replace(request, number=calls.in_this_run))
-        handle.leave_model_as_keras_does()
-        has_returned = True
     finally:
-        # With a folder, the next call takes the place of one that was interrupted.
-        calls.in_this_run = (handle.request.number or 0) + (has_returned or options.run_dir is None)
+        calls.in_this_run = handle.request.number or 0
+    handle.note_return()
+    calls.in_this_run, calls.interrupted = calls.in_this_run + 1, None
+    handle.leave_model_as_keras_does()
 
 
 @contextlib.contextmanager

@@ -193,3 +193,40 @@ def test_what_cannot_work_is_refused_with_the_remedy():
         trainer(kind=Branching).fit(TOY, epochs=1)
     with pytest.raises(ValueError, match="accumulate="):
         twice(now=True, accumulate=2).fit(TOY, epochs=1)
+
+
+def test_under_replicas_the_function_may_read_the_step_but_not_one_shards_batch():
+    class Noting(tftrain.Trainer):
+        def train_step(self, x, y, sample_weight):
+            value = tf.reduce_mean(x) if self.reads_batch else tf.cast(self.step + 1, "float32")
+            self.after_update(lambda: noted.assign(value))
+            return super().train_step(x, y, sample_weight)
+
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        fit, noted = trainer(kind=Noting), tf.Variable(0.0)
+    fit.reads_batch = False
+    fit.fit([TOY] * 2, epochs=1)
+    assert noted.numpy() == 2
+    fit.reads_batch = True
+    with pytest.raises(ValueError, match="one replica's batch"):
+        fit.fit([TOY] * 2, epochs=2)
+
+
+def test_a_step_that_logs_no_loss_can_be_plotted():
+    class Renaming(tftrain.Trainer):
+        def train_step(self, x, y, sample_weight):
+            return {"gap": super().train_step(x, y, sample_weight)["loss"]}
+
+    assert trainer(kind=Renaming).fit(TOY, epochs=2).plot().axes[0].get_title() == "gap"
+
+
+def test_a_counter_in_python_is_warned_of():
+    class Counting(tftrain.Trainer):
+        turns = 0
+
+        def train_step(self, x, y, sample_weight):
+            self.turns += 1
+            return super().train_step(x, y, sample_weight)
+
+    with pytest.warns(UserWarning, match=r"train_step changes self\.turns.*self\.step"):
+        trainer(kind=Counting).fit(TOY, epochs=1)

@@ -73,19 +73,20 @@ def test_loss_scale_optimizer(jit):
     assert weight(fit.model) == approx(0.8)
 
 
-def test_mixed_float16_gets_loss_scaling_and_an_overflow_is_no_fault():
+@pytest.mark.parametrize("jit", [False, "auto"])
+def test_mixed_float16_gets_loss_scaling_and_an_overflow_is_no_fault(jit):
     # Unscaled, the gradient 2e-8 is 0 in float16.
-    fit = trainer(toy(dtype="mixed_float16"), lambda y, p: 1e-8 * tf.square(p), sgd(1e7))
+    fit = trainer(toy(dtype="mixed_float16"), lambda y, p: 1e-8 * tf.square(p), sgd(1e7), jit=jit)
     fit.fit_one_epoch(TOY)
     assert weight(fit.model) == approx(0.8, abs=0.01)
     # Scaled by 2**15, the gradient 2 overflows once.
-    fit = trainer(toy(dtype="mixed_float16"))
+    fit = trainer(toy(dtype="mixed_float16"), jit=jit)
     assert fit.fit_one_epoch([TOY] * 2)["loss"] == 1
     assert weight(fit.model) == approx(0.8, abs=0.01)
 
 
 def test_mixed_bfloat16():
-    fit = trainer(toy(dtype="mixed_bfloat16"), run_dir="run")
+    fit = trainer(toy(dtype="mixed_bfloat16"), run_dir="run", jit="auto")
     assert fit.fit_one_epoch(TOY)["loss"] == 1
     assert weight(fit.model) == approx(0.8, abs=0.01)
 

@@ -105,6 +105,21 @@ def test_without_validation_a_point_comes_every_log_every_steps():
     assert weight(model) == after([0.1] * 12)
 
 
+def test_a_spent_schedule_is_warned_of_and_max_steps_needs_no_epochs():
+    model = toy()
+    model.compile(sgd(), "mse")
+    given = {"max_steps": 2, "schedule": by_update(piecewise({0: 0.1, 2: 0})), "verbose": 0}
+    assert tftrain.fit(model, *TOY, **given).epoch == [0, 1]
+    with pytest.warns(UserWarning, match="rate of 0.*earlier calls"):
+        assert tftrain.fit(model, *TOY, epochs=1, **given).epoch == [0]
+    assert weight(model) == after([0.1] * 2)
+
+
+def test_validation_data_that_was_never_used_is_pointed_out(capsys):
+    trainer(verbose=2).fit(endless(), TOY, max_steps=2)
+    assert "before any validation" in capsys.readouterr().out
+
+
 def test_stopped_by_says_why_a_call_ended():
     fit = trainer(callbacks=[On(on_test_end=lambda logs: setattr(fit.model, "stop_training", logs["loss"] < 0.01))])
     assert fit.history.stopped_by is None

@@ -41,6 +41,16 @@ def test_each_set_is_logged_monitored_and_plotted():
     legends = {axes.get_title(): [text.get_text() for text in axes.legend_.texts][:-1] for axes in history.plot().axes}
     assert legends["loss"] == ["loss", "val_clean_loss", "val_noisy_loss"]
     assert legends["mae"] == ["mae", "val_clean_mae", "val_noisy_mae"]
+    with pytest.raises(ValueError, match="once for each"):
+        fit.evaluate({"clean": CLEAN, "noisy": NOISY})
+
+
+def test_a_set_keeps_its_color_beside_a_nested_score():
+    fit = trainer(scores={"report": lambda y, prediction: {"0": {"f1": 0.5}}})
+    panels = {axes.get_title(): axes for axes in fit.fit(TOY, {"clean": CLEAN, "noisy": NOISY}, epochs=2).plot().axes}
+    assert [line.get_color() for line in panels["0_f1"].lines[:2]] == [
+        line.get_color() for line in panels["loss"].lines[1:3]
+    ]
 
 
 def test_sets_that_change_from_pass_to_pass_resume_exactly():

@@ -61,15 +61,16 @@ def test_a_run_that_is_stopped_within_an_epoch_and_resumed(events):
     trainer(callbacks=[events], run_dir="run", saving=SAVING).fit([TOY] * 2, TOY, max_steps=1, val_every=1)
     expected = f"""
         +index.json +config.json train_begin
-        epoch_begin {STEP} {VALIDATION} +history.csv +validations.csv +best
+        epoch_begin {STEP} {VALIDATION} +history.csv +validations.csv +steps.csv +best
         +last +step1-epoch000.state +index.json train_end +step1-epoch000.state +index.json
     """
     assert events.take() == expected.split()
     trainer(callbacks=[events], run_dir="run", saving=SAVING).fit([TOY] * 2, TOY, epochs=1)
     expected = f"""
-        +index.json +history.csv +validations.csv +config.json train_begin
+        +index.json +history.csv +validations.csv +steps.csv +config.json train_begin
         epoch_begin {STEP} {VALIDATION} epoch_end
-        +history.csv +validations.csv +ep001 +last +best +step2-epoch001.state +index.json -step1-epoch000.state
+        +history.csv +validations.csv +steps.csv +ep001 +last +best
+        +step2-epoch001.state +index.json -step1-epoch000.state
         train_end +step2-epoch001.state +index.json
     """
     assert events.take() == expected.split()

@@ -17,7 +17,7 @@ from tftrain.compat import keras
 from tftrain.schedules import by_update, cosine
 
 pytestmark = pytest.mark.parity
-RATE, UPDATES, FACTORS = 0.05, 6, {"slow": 0.2, "fast": 1.5}
+RATE, UPDATES, FACTORS = 0.05, 9, {"slow": 0.2, "fast": 1.5}
 X, Y = data.normal(24, 3), data.normal(24, 2, seed=1)
 TRAIN, VAL = data.split((X, Y), (4, 4, 4, 3), (5, 4))
 SETS = {"clean": VAL, "noisy": [(x + 0.5, y) for x, y in VAL]}

@@ -22,7 +22,9 @@ def test_the_text_log(caplog):
             trainer(run_dir="run", metrics=["mae"], log_every=2).fit([TOY] * 3, TOY, epochs=epochs)
     text = Path("run/train.log").read_text()
     assert re.findall(r"  step (\d) ", text) == ["2", "4", "6"]
-    assert re.search(r"step 2  lr 0.1  loss 0.64 \(0.82\)  mae \(0.9\)  step time \S+ ms \(\S+\)  data time", text)
+    assert re.search(
+        r"step 2  lr 0.1  loss 0.64 \(0.82\)  mae \(0.9\)  gradient_norm 1.6  step time \S+ ms \(\S+\)  data time", text
+    )
     assert re.search(r"Epoch 2/2  loss .* best so far: loss 0.179\d \(epoch 2\).*val_loss", text)
     assert "best so far" in caplog.text
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 
 from tftrain import compat
-from tftrain.checkpoint import state
+from tftrain.checkpoint import lineage, state
 from tftrain.errors import CheckpointError, warn
 from tftrain.reporting.reporter import Reporter
 from tftrain.run import freezing
@@ -43,7 +43,9 @@ def note_restored(run: Run, saved: Saved) -> None:
 def pass_through(run: Run, saved: Saved, request: Request) -> None:
     """For a call that later ones have followed. The script may look at the model, but the next call loads anew."""
     state.restore_records(run, saved.state)
-    names = run.progress.files.get(min(request.epochs or 0, request.reached(run.progress)[0]) - 1)
+    last = min(request.epochs or 0, request.reached(run.progress)[0]) - 1
+    final = lineage.final_epoch(run.progress, run.history.epoch, request.number)
+    names = run.progress.files.get(last if final is None else final)
     with contextlib.suppress(CheckpointError):  # The script may add weights on its way, and a file may have gone.
         state.restore_weights(run.model, saved)
         if names:
@@ -62,6 +64,8 @@ def resume(run: Run, reporter: Reporter, saved: Saved, request: Request) -> None
 
     freezing.apply(run.frozen, progress.epoch - request.call.shift - (not progress.begun))
     changes, given_rate = run.settings.resume(saved.state["settings"]), learner.rate.read()
+    if request.number is not None and not begun and not keeps(run.model):
+        _tell_of_another_model(run, saved, changes)
     new_stage, fresh = _stage(run, saved, start, changes)
     fresh |= start.epoch is None and keeps(run.model) and not state.has_same_optimizers(run, saved.state)
     kept = [w for model in learner.models.values() if keeps(model) for w in compat.stable_weights(model)]
@@ -97,6 +101,17 @@ def resume(run: Run, reporter: Reporter, saved: Saved, request: Request) -> None
         was, now = (f"{value:.6g}" if isinstance(value, float) else value for value in change[1:])
         verdict = "nothing is trained with it" if is_done else _apply(run, change, given_rate)
         reporter.say(f"Changed: {change.name} was {was} and is now {now}; {verdict}.")
+
+
+def _tell_of_another_model(run: Run, saved: Saved, changes: list[Change]) -> None:
+    """More epochs extend a finished call. With other settings too, the script more likely means a new one."""
+    differing = [change.name for change in changes if not change.name.startswith("versions")]
+    differing += ["what is trainable"] * (saved.state["trainable"] != run.learner.trainable())
+    if differing:
+        warn(
+            f"This call extends the finished run in {run.options.run_dir}, whose weights replace the model's, though "
+            f"it differs in {differing[0]}. Another model, fold or setting needs a folder of its own."
+        )
 
 
 def _settle_rate(

@@ -49,6 +49,7 @@ class Saver:
         """For a run that is about to be loaded."""
         self._writer.forget()
         self._config: str | None = None
+        self._points = 0
         self._frozen: FrozenArrays | None = None
         self._once_frozen: set[int] = set()
         self.mark_saved()
@@ -95,6 +96,12 @@ class Saver:
         if folder := self.ready_folder():
             self._csv = self._csv if self._csv.history is self._run.history else CsvFiles(self._run.history)
             self._records += [Put(folder.path / name, text, Need.SIDE) for name, text in self._csv.texts().items()]
+            self._points = len(self._run.history.steps.get("step", ()))
+
+    def add_new_points(self) -> None:
+        """Of the curve by step, which grows between epochs and validations too."""
+        if len(self._run.history.steps.get("step", ())) != self._points:
+            self.add_history()
 
     def add_weights(self, stems: Sequence[str]) -> None:
         """The model's weights as they are now, under each of these names."""

@@ -25,7 +25,7 @@ from tftrain.support.types import State
 # Spelled out, so that renaming an attribute fails here rather than changing the format.
 _KEYS = {
     Progress: "seeds epoch step stopped ended files passes stream validated_step bad_in_a_row begun position order "
-    "checksum rate next_rate skipped sample loaders limits finished optimizer_origin calls",
+    "checksum rate next_rate skipped sample loaders limits finished optimizer_origin calls checksums bounds",
     Means: "samples sums counts latest",
     Plan: "decided_for mode reason shapes xla_forms careful stand_ins usual_rows",
     History: "epoch history validations steps",

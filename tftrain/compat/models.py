@@ -24,7 +24,7 @@ BOOKKEEPING = frozenset(
     _metrics_lock _tracked _cluster_coordinator _function_with_variables _call_result _train_counter
     _test_counter _predict_counter _steps_per_execution""".split()  # noqa: SIM905
 )
-_OF_KERAS = ("_self_", "_checkpoint")
+_OF_KERAS = ("_self_", "_checkpoint", "_states")
 VARIABLE_SETTINGS = ("_trainable", "_regularizer", "_constraint")
 LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)  # Their raw variables are saved with the vocabulary.
 # The kinds of object whose attributes Keras's own code reads during a step.

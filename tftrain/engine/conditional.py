@@ -62,15 +62,15 @@ class EarlyChoices(Choices):
         chosen: set[int] = set()
 
         def methods(variable: Variable) -> dict[str, Any]:
-            def assign(new: Callable[[Tensor], Tensor], **options: Any) -> Any:
+            def assign(new: Callable[[Tensor], Tensor], *rest: Any, **named: Any) -> Any:
                 chosen.add(id(variable))
                 old = variable.read_value()
-                return type(variable).assign(variable, tf.where(condition, new(old), old), **options)
+                return type(variable).assign(variable, tf.where(condition, new(old), old), *rest, **named)
 
             return {
-                "assign": lambda value, **options: assign(lambda _: value, **options),
-                "assign_add": lambda delta, **options: assign(lambda old: old + delta, **options),
-                "assign_sub": lambda delta, **options: assign(lambda old: old - delta, **options),
+                "assign": lambda value, *rest, **named: assign(lambda _: value, *rest, **named),
+                "assign_add": lambda delta, *rest, **named: assign(lambda old: old + delta, *rest, **named),
+                "assign_sub": lambda delta, *rest, **named: assign(lambda old: old - delta, *rest, **named),
             }
 
         with contextlib.ExitStack() as patches:

@@ -1,7 +1,7 @@
 """What a step is told, and what it hands to the trainer, while it is traced."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class StepContext:
     training: bool
     epoch: Any = None
     step: Any = None
+    batch: Sequence[Any] = ()  # Its leaves.
     updates: list[Update] = field(default_factory=list)
     applied: list[Update] = field(default_factory=list)  # Within the step.
     have_passed: list[Tensor] = field(default_factory=list)  # For each of those, whether it has taken effect.

@@ -178,7 +178,7 @@ class Forward:
         learner = self._learner
         leaves = [tf.sparse.to_dense(v) if self._dense and isinstance(v, tf.SparseTensor) else v for v in leaves]
         leaves, shard = learner.replicas.split(leaves, counters.samples)
-        context = current.context = StepContext(shard, self.training, counters.epoch, counters.step)
+        context = current.context = StepContext(shard, self.training, counters.epoch, counters.step, leaves)
         try:
             with context.counting:
                 returned = self._call_step(*batches.rebuild(self._layout, iter(leaves)))
@@ -223,7 +223,8 @@ class Forward:
             with main.with_factors(self._own_optimizers(), learner.model.trainable_weights) if main else nullcontext():
                 returned = compat.autograph(step)(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
         else:
-            returned = compat.autograph(getattr(learner.steps, name))(x, y, sample_weight)
+            with watch.warning_of_counters(learner.steps, name):
+                returned = compat.autograph(getattr(learner.steps, name))(x, y, sample_weight)
         if tf.is_tensor(returned):
             return {"loss": returned}
         if not isinstance(returned, Mapping) or not returned:
@@ -339,7 +340,7 @@ class Forward:
                 metric.reset_state()
         # Validation undoes what it has written, which must not include a weight that only its callbacks assign.
         trained = () if self.training else map(compat.tf_variable, learner.model.trainable_weights)
-        spared = {id(variable) for variable in trained if np.array_equal(variable, before.get(id(variable)))}
+        spared = {id(variable) for variable in trained if np.array_equal(variable, before.get(id(variable), ()))}
         for variable in changeable():
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
         return [variable for variable in changeable() if id(variable) not in spared]

@@ -3,6 +3,9 @@
 The guard has no part in that. It sees which variables the step has written, and puts them back if one is not finite.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import tensorflow as tf
 
 from tftrain import compat
@@ -56,11 +59,29 @@ def finish(learner: Learner, context: StepContext) -> None:
                 compat.autograph(function)()
         finally:
             current.context = earlier
+        if context.shard.split and _has_read(context.batch):
+            raise ValueError(
+                "Under a strategy, after_update's function runs once for all replicas, so it cannot read a value of "
+                "one replica's batch. Assign that in the step itself, to a variable with an aggregation."
+            )
 
     def if_any(passed: Tensor) -> None:
         tf.cond(learner.replicas.first(passed), call_all, lambda: None)
 
     learner.replicas.together(if_any, tf.reduce_any(tf.convert_to_tensor(context.have_passed, tf.bool)))
+
+
+def _has_read(leaves: Sequence[Any]) -> bool:
+    """Whether the branch that is being traced has taken a tensor that depends on these."""
+    pending, reached = (
+        [outer.op for outer, _ in tf.compat.v1.get_default_graph().captures if hasattr(outer, "graph")],
+        set(),
+    )
+    while pending:
+        if (operation := pending.pop()) not in reached:
+            reached.add(operation)
+            pending += [tensor.op for tensor in operation.inputs]
+    return any(leaf.op in reached for leaf in tf.nest.flatten(leaves, expand_composites=True))
 
 
 def _apply(learner: Learner, context: StepContext, update: Update) -> None:

@@ -134,9 +134,12 @@ def results(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_floats(results: Mapping[str, Any]) -> dict[str, float]:
-    """A metric with one value a class is logged as name_0, name_1 and so on."""
-    logs = {}
+    """One value a class is logged as name_0, name_1 and so on, and a dict within the dict as name_key."""
+    logs: dict[str, float] = {}
     for name, result in results.items():
+        if isinstance(result, Mapping):
+            logs |= as_floats({f"{name}_{key}": value for key, value in result.items()})
+            continue
         values = np.ravel(result).tolist()
         for index, value in enumerate(values):
             logs[name if len(values) == 1 else f"{name}_{index}"] = float(value)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tftrain import compat
 from tftrain.compat.types import Optimizer
+from tftrain.errors import warn
 from tftrain.support.types import RateFunction
 
 
@@ -71,7 +72,13 @@ class Rate:
     def begin_epoch(self, epoch: int) -> None:
         if self.schedule is not None:
             self._absorb_outside_writes()
-            value = self._value(epoch) * (self.for_updates(0)[1][0] if self.of_updates else 1)
+            done, factors = self.for_updates(0) if self.of_updates else (0, [1.0])
+            if done and not factors[0]:
+                warn(
+                    "The schedule by update has reached a rate of 0. It counts all of the optimizer's updates, also "
+                    "those of earlier calls. Give it more updates, or start it anew with a new optimizer."
+                )
+            value = self._value(epoch) * factors[0]
             self.write([value * scaling.scale for scaling in self._scalings])
             self._note_written(epoch)
 

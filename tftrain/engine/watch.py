@@ -17,6 +17,7 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Variable
+from tftrain.errors import warn
 
 _FRAMEWORKS = frozenset(("tensorflow", "keras", "tf_keras", "numpy", "h5py"))
 _LIBRARIES = _FRAMEWORKS | sys.stdlib_module_names | {"tftrain"}
@@ -46,6 +47,21 @@ class Watcher:
             yield
         finally:
             self._seen = fingerprint(self._roots())
+
+
+@contextlib.contextmanager
+def warning_of_counters(owner: object, method: str) -> Iterator[None]:
+    """Of a number that the method changes on its owner while it is traced."""
+    before = collections.ChainMap(dict(vars(owner)), *map(dict, map(vars, type(owner).__mro__)))
+    yield
+    changed = [
+        n for n, now in vars(owner).items() if {type(now), type(before.get(n))} <= {int, float} and now != before[n]
+    ]
+    if changed and not tf.executing_eagerly():
+        warn(
+            f"{method} changes self.{changed[0]}, but its Python runs only while it is traced, not for each batch. "
+            "Count with self.step, or in a tf.Variable."
+        )
 
 
 def fingerprint(root: Any, of_metrics: bool = False) -> list[Any]:

@@ -111,7 +111,8 @@ class Cursor:
             is_replayed = isinstance(source, IteratorSource) and not progress.epoch
             self._tell_if_inexact(request, "train", opened, is_replayed or (is_restored and not _is_dataset(opened)))
         sample = source.checksum() if self._run.options.run_dir and not kinds.is_function(request.train) else None
-        if resumed and request.had_begun(progress) and sample is not None and progress.sample not in (None, sample):
+        is_same_call = request.had_begun(progress) or (request.number is not None and progress.step > request.call.step)
+        if resumed and is_same_call and sample is not None and progress.sample not in (None, sample):
             self._warn.of_inexact(source, "it holds other values than it did")
         progress.note_sample(sample)
         if isinstance(source, Stream) and _is_dataset(source) and self._run.options.run_dir and not request.one_epoch:

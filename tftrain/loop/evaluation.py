@@ -21,6 +21,8 @@ from tftrain.support.types import Logs
 
 
 def evaluate(run: OpenRun, request: Request, given: object) -> Logs:
+    if run.learner.needs_targets() and not run.options.unpack and kinds.are_named_sets(request.train, None):
+        raise ValueError("evaluate takes one set of data, not a dict of them. Call it once for each.")
     listeners = callbacks.Callbacks(run.model)
     listeners.replace(callbacks.checked(given), keep_states=False)
     run.cursor.build_model(request, "data")

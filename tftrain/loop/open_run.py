@@ -24,6 +24,7 @@ from tftrain.run.means import Means
 from tftrain.run.options import Options
 from tftrain.run.request import Request
 from tftrain.run.run import Run
+from tftrain.storage import weights
 from tftrain.storage.folder import LOG, TENSORBOARD
 from tftrain.support.signals import SecondInterrupt
 
@@ -135,8 +136,7 @@ class OpenRun(Run):
         self.cursor.note_position()
         comes_first = self.saver.needs_state
         with self.saver.collecting():
-            if self.history.steps:
-                self.saver.add_history()
+            self.saver.add_new_points()
             self.saver.add_state()
         if comes_first:  # An upload would otherwise merge it with the files that come after it.
             self.saver.wait()
@@ -166,6 +166,8 @@ class OpenRun(Run):
             self.cursor.forget_data()
             self.begin_call(request.call)
             self.status = Status.OPEN
+        if self.saver.folder and request.number is not None and request.number not in self.progress.bounds:
+            self.progress.note_bound(request.number, weights.checksum(self.model))
         if start.epoch is not None and start.epoch > self.progress.epoch:
             self._skip_to(start.epoch)
         self.reporter.write_events(folder.path / TENSORBOARD if folder and self.options.tensorboard else None, sizes)
@@ -198,6 +200,10 @@ class OpenRun(Run):
             request = request.within(progress := state.progress_of(saved.state))
             if not restores:
                 opening.continue_history(self, reporter, saved)
+            elif request.number == len(progress.calls):  # A new call takes the model and the optimizer as they are.
+                state.restore_records(self, saved.state)
+                self.hyperparameters.reset()
+                restores = False
             elif start.epoch is None and not request.chosen_state and request.is_behind(progress):
                 resuming.pass_through(self, saved, request)
             else:

@@ -43,7 +43,9 @@ def end(run: OpenRun) -> None:
     run.show_history()
     with run.saver.collecting():
         if run.progress.position:
-            run.saver.add_history()
+            if run.request.val is not None and not (run.history.epoch or run.history.validations):
+                run.reporter.say("The call ends before any validation. To validate within an epoch, pass val_every=.")
+            run.saver.add_new_points()
             with run.averaged_weights():
                 run.saver.add_weights([LAST])
         if is_hook_ahead(run) and run.saver.has_unsaved_steps():

@@ -40,6 +40,8 @@ class Progress:
     optimizer_origin: Origin | None = None  # By which a rerun script's optimizer is known for the same one.
 
     calls: list[tuple[int, int, int]] = field(default_factory=lambda: [Call()])
+    checksums: list[int] = field(default_factory=list)  # Of the weights after each epoch.
+    bounds: dict[int, list[int | None]] = field(default_factory=dict)  # Those at the start and the end of each call.
     window: Means = field(default_factory=Means)  # Of the steps since the latest point of the curve by step.
     # Of the epoch under way.
     begun: bool = False
@@ -101,6 +103,13 @@ class Progress:
 
     def note_position(self, position: int, checksum: int | None) -> None:
         self.position, self.checksum = position, checksum
+
+    def note_checksum(self, checksum: int) -> None:
+        self.checksums.append(checksum)
+
+    def note_bound(self, number: int, checksum: int) -> None:
+        """A call's first is its start, and its latest its end."""
+        self.bounds.setdefault(number, [checksum, None])[1] = checksum
 
     def note_sample(self, checksum: int | None) -> None:
         self.sample = checksum

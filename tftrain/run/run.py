@@ -21,6 +21,7 @@ from tftrain.run.monitor import Monitor
 from tftrain.run.options import Options
 from tftrain.run.progress import Call, Progress
 from tftrain.run.settings import Settings
+from tftrain.storage import weights
 from tftrain.support.types import Logs
 
 
@@ -119,6 +120,8 @@ class Run:
 
     def finish_epoch(self, logs: Logs) -> None:
         add_epoch(self.history, self.progress.epoch, logs)
+        if self.options.run_dir:
+            self.progress.note_checksum(weights.checksum(self.model))
         self.move_to_epoch(self.progress.epoch + 1)
 
     def choose_monitor(self, logged: Collection[str]) -> None:

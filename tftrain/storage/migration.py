@@ -11,7 +11,7 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     means = {**means, "sums": sums, "counts": None if means["samples"] else {}}
     next_rate = None if progress["next_rate"] is None else [progress["next_rate"]]
     changed = {"means": means, "next_rate": next_rate, "files": json.dumps(progress["files"])}
-    added: dict[str, Any] = {"finished": {}, "loaders": {}, "calls": [(0, 0, 0)]}
+    added: dict[str, Any] = {"finished": {}, "loaders": {}, "calls": [(0, 0, 0)], "checksums": [], "bounds": {}}
     added["window"] = {"samples": 0, "sums": {}, "counts": {}, "latest": {}}
     added |= dict.fromkeys(("stream", "sample", "limits", "optimizer_origin"))
     as_released = {"careful": False, "stand_ins": False, "usual_rows": 0}

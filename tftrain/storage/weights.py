@@ -132,6 +132,12 @@ def last_weight(model: Model) -> int | None:
     return zlib.crc32(state_file.raw_bytes(compat.snapshot(trainable[-1])).data) if trainable else None
 
 
+def checksum(model: Model) -> int:
+    """Of a few weights, whatever is frozen. It tells one moment of a run from another."""
+    values = map(compat.snapshot, compat.variable_weights(model)[-4:])
+    return zlib.crc32(b"".join(state_file.raw_bytes(value)[-4096:].tobytes() for value in values))
+
+
 def warn_of_untracked(model: Model) -> None:
     if names := compat.untracked_variables(model):
         warn(

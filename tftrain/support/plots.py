@@ -41,10 +41,13 @@ def panels(content: Mapping[str, Curves], by: str = "epoch", mark: tuple[str, fl
     columns = 2 if len(content) == 4 else min(len(content), 3)
     rows = -(-len(content) // columns)
     figure = new_figure(max(3.8 * columns, 6), 3.1 * rows)
+    colors: dict[str, str] = {}  # What a label has before the title, such as "val_", looks the same in each panel.
     for index, (title, curves) in enumerate(content.items(), start=1):
         axes = figure.add_subplot(rows, columns, index)
-        lines = [axes.plot(x, y, marker="." if len(x) <= 40 else None)[0] for x, y in curves.values()]
-        labels = list(curves)
+        lines, labels = [], list(curves)
+        for label, (x, y) in curves.items():
+            color = colors.setdefault(str(label).removesuffix(title), f"C{len(colors)}")
+            lines += axes.plot(x, y, color=color, marker="." if len(x) <= 40 else None)
         if mark is not None:
             lines.append(axes.axvline(mark[1], color="0.4", linestyle=":"))
             labels.append(mark[0])
