@@ -112,6 +112,43 @@ def test_an_id_out_of_range_raises_under_xla_and_changes_nothing(wrong, on_nan):
         fits[0].evaluate([(bad, TOY[1][:1])])
 
 
+@pytest.mark.parametrize(
+    "look_up", [lambda ids: tf.gather_nd(tf.ones((3, 2)), ids), lambda ids: tf.gather(tf.range(3, dtype="int64"), ids)]
+)
+def test_so_does_one_of_any_other_lookup(look_up):
+    def loss(y, prediction):
+        return prediction * tf.cast(look_up(tf.cast(y, "int64")), "float32")
+
+    (fit := trainer(loss=loss, jit=True)).fit((TOY[0], TOY[1] + 2), epochs=1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"outside its table, of shape \(3,"):
+        fit.fit((TOY[0], TOY[1] + 3), epochs=2)
+
+
+def test_and_a_position_beyond_its_table():
+    def loss(y, prediction):
+        return prediction[:, 0] * tf.gather(tf.ones(3), tf.range(tf.shape(y)[0]))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="outside its table"):
+        trainer(loss=loss, jit=True).fit(TOY, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("pick", "mode"),
+    [
+        (lambda losses, count: losses[:count], "graph: the size of"),
+        (lambda losses, count: tf.math.top_k(losses, count).values, "graph: the size of"),
+        (lambda losses, count: losses[: tf.size(losses) // 2], "xla"),
+    ],
+)
+def test_a_size_that_depends_on_the_values_keeps_the_step_out_of_xla(pick, mode):
+    def loss(y, prediction):
+        return tf.reduce_mean(pick(prediction[:, 0] ** 2, 1 + tf.cast(tf.reduce_sum(y), "int32")))
+
+    (fit := trainer(loss=loss, jit="auto")).fit(TOY, epochs=1)
+    assert fit.plan.startswith(mode)
+    assert weight(fit.model) == approx(0.8)
+
+
 @on_cpu
 def test_a_lookup_that_the_step_cannot_check_stays_in_a_graph():
     class Inner(layers.Embedding):

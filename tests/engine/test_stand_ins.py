@@ -56,6 +56,17 @@ def test_batch_norm(shape, kind, options, stands_in):
     assert "call" not in vars(ours.layers[1])
 
 
+def test_batch_norm_of_rows_that_the_data_picks():
+    class Picking(tftrain.Trainer):
+        def train_step(self, x, y, sample_weight):
+            return super().train_step(tf.boolean_mask(x, y[:, 0] > 0), tf.boolean_mask(y, y[:, 0] > 0), None)
+
+    x, y = data((2, 4))
+    model = keras.Sequential([keras.Input((2, 4)), norm := layers.BatchNormalization(momentum=0.0)])
+    trainer(model, lambda y, prediction: tf.reduce_mean(prediction), kind=Picking, jit=True).fit((x, y), epochs=1)
+    np.testing.assert_allclose(norm.moving_variance, x[y[:, 0] > 0].var(axis=(0, 1)), rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("size", "options", "stands_in"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 from tftrain import compat
 from tftrain.data.batches import Form, Shape
 from tftrain.data.pipelines import draws_without_state, operations
-from tftrain.engine import metrics, ranges
+from tftrain.engine import metrics, ranges, sizes
 from tftrain.engine.forward import Forward
 from tftrain.engine.learner import Learner
 from tftrain.engine.replicas import short_name
@@ -80,6 +80,8 @@ def choose(forward: Forward, form: Form, learner: Learner, jit: bool | str) -> t
     if jit is True:
         return with_xla, "jit=True"
     why_not = _obstacle(nodes, form, on_cpu) or _misplaced(forward, learner)
+    if not why_not and (op := sizes.sized_by_values(forward.graph)):
+        why_not = f"the size of {op.name} depends on the batch's values, and XLA would compile for each"
     why_not = why_not or compat.why_keras_avoids_xla(learner.layers(), on_gpu=not on_cpu)
     why_not = why_not or (_why_not_on_a_cpu(forward, convolves) if on_cpu else None)
     return (GRAPH, why_not) if why_not else (with_xla, "XLA suits this step")

@@ -5,31 +5,39 @@ from typing import Any
 import tensorflow as tf
 
 from tftrain.compat.types import Tensor
+from tftrain.engine import sizes
+
+_BY_ROW, _BY_PLACE = ("GatherV2", "ResourceGather"), ("GatherNd", "ResourceGatherNd")
 
 
 def check_lookups() -> dict[str, Tensor]:
-    """For each lookup of numbers in the graph that is being traced, by its name: whether all its ids are in range."""
+    """For each lookup in the graph that is being traced, by what would be wrong: whether all its ids are in range."""
     checks = {}
     for op in () if tf.executing_eagerly() else tf.compat.v1.get_default_graph().get_operations():
-        if op.type in ("GatherV2", "ResourceGather") and op.outputs[0].dtype.is_floating:
-            ids = tf.cast(op.inputs[1], tf.int64)
-            checks[op.name] = tf.reduce_all((ids >= 0) & (ids < _rows(op)))
+        # Other lookups of integers are TensorFlow's own arithmetic on shapes.
+        if op.type in (*_BY_ROW, *_BY_PLACE) and (op.outputs[0].dtype.is_floating or sizes.vary([op.inputs[1]])):
+            ids, ends = tf.cast(op.inputs[1], tf.int64), _ends(op)
+            table = f", of shape {op.inputs[0].shape}" * (op.inputs[0].dtype != tf.resource)
+            checks[f"{op.name} is outside its table{table}"] = tf.reduce_all((ids >= 0) & (ids < ends))
     return checks
 
 
-def _rows(op: tf.Operation) -> Any:
-    if op.type == "ResourceGather":
-        return tf.raw_ops.VariableShape(input=op.inputs[0], out_type=tf.int64)[op.get_attr("batch_dims")]
-    axis = tf.get_static_value(op.inputs[2])
-    return tf.shape(op.inputs[0], tf.int64)[op.inputs[2] if axis is None else axis]
+def _ends(op: tf.Operation) -> Any:
+    table, ids = op.inputs[:2]
+    is_variable = table.dtype == tf.resource
+    shape = tf.raw_ops.VariableShape(input=table, out_type=tf.int64) if is_variable else tf.shape(table, tf.int64)
+    if op.type in _BY_PLACE:
+        return shape[: ids.shape[-1] or tf.shape(ids)[-1]]
+    axis = op.get_attr("batch_dims") if is_variable else tf.get_static_value(op.inputs[2])
+    return shape[op.inputs[2] if axis is None else axis]
 
 
 def is_lookup(node: Any) -> bool:
     """Of a variable's rows."""
-    return bool(node.op == "ResourceGather" or (node.op == "GatherV2" and "ReadVariableOp" in node.input[0]))
+    return node.op in (*_BY_ROW, *_BY_PLACE) and (node.op.startswith("Resource") or "ReadVariableOp" in node.input[0])
 
 
 def error(lookup: str, step: int) -> Exception:
     """Of the class that a plain graph raises on a CPU."""
-    message = f"At step {step}, an id of {lookup} is not in [0, the rows of its table). Mend the data, or add rows."
+    message = f"At step {step}, an id of {lookup}. Mend the data, or add rows."
     return tf.errors.InvalidArgumentError(None, None, message)

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Gradient, Layer, Optimizer, Tensor, Variable
+from tftrain.engine import sizes
 from tftrain.engine.context import current
 from tftrain.engine.learner import Learner
 
@@ -65,7 +66,8 @@ def _batch_norm(layer: Layer, inputs: Tensor, training: bool | None = None, mask
     """One operation each way, where Keras has some forty."""
     rank = inputs.shape.rank
     fits = rank is not None and rank > 2 and layer.axis in (-1, rank - 1) and inputs.dtype != tf.float64
-    if not (_is_in_our_trace() and fits and training is True and layer.trainable and mask is None):
+    fits = fits and training is True and layer.trainable and mask is None and _is_in_our_trace()
+    if not (fits and sizes.are_fixed(tf.compat.v1.get_default_graph())):  # XLA would count its padding in the variance.
         return type(layer).call(layer, inputs, training=training, mask=mask)
     channels = layer.moving_mean.shape[0]
     images = tf.cast(inputs if rank == 4 else tf.reshape(inputs, [-1, 1, 1, channels]), tf.float32)

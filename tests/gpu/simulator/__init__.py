@@ -8,6 +8,7 @@
 TensorFlow itself places the operations, chooses among its GPU kernels, splits the graph and orders the copies. The CPU
 does the arithmetic, also for XLA. So it shows plans, missing kernels, copies, compilations and roughly the peak memory.
 It cannot show time, cuDNN, NCCL, or the code that XLA makes for a GPU.
+Without NCCL, a `MirroredStrategy` crashes unless it is given `ReductionToOneDevice`.
 """
 
 import collections
