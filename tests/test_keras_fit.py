@@ -35,6 +35,7 @@ from tests.helpers import (
 )  # fmt: skip
 from tftrain.checkpoint import lineage
 from tftrain.compat import KERAS_3
+from tftrain.data import loader_state
 from tftrain.engine.forward import Forward
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ran out of data|shuffle=True)")
@@ -182,6 +183,10 @@ DATA = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 4},
     "dataset": lambda: {"x": dataset((X, Y), 4)},
     "endless": lambda: {"x": dataset((X, Y), 4).repeat()},
+    "endless with checkpoints": lambda: {"x": dataset((X, Y), 4).repeat().prefetch(2)},
+    "repeated and then shuffled": lambda: {
+        "x": tf.data.Dataset.from_tensor_slices((X, Y)).repeat().shuffle(9, 1).batch(4)
+    },
     "PyDataset": lambda: {"x": Shuffled((X, Y), 4)},
 }
 
@@ -190,7 +195,9 @@ DATA = {
     ("kind", "stops"),
     [("arrays", (4, 9)), *(pytest.param(kind, (2, "between", 3, 5), marks=pytest.mark.slow) for kind in DATA)],
 )
-def test_a_script_with_several_calls_resumes_exactly(kind, stops):
+def test_a_script_with_several_calls_resumes_exactly(kind, stops, monkeypatch):
+    monkeypatch.setattr(loader_state, "SECONDS_A_CHECKPOINT", 0 if "checkpoints" in kind else 1000)
+
     def script(folder, stop=None):
         model, data, hooks = net(), DATA[kind](), [At(stop)] * isinstance(stop, int)
         options = {"steps_per_epoch": 2, "validation_data": (X, Y), "seed": 0, "run_dir": folder, "callbacks": hooks}

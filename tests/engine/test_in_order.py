@@ -202,7 +202,7 @@ def test_under_replicas_the_function_may_read_the_step_but_not_one_shards_batch(
             self.after_update(lambda: noted.assign(value))
             return super().train_step(x, y, sample_weight)
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with scope("replicas"):
         fit, noted = trainer(kind=Noting), tf.Variable(0.0)
     fit.reads_batch = False
     fit.fit([TOY] * 2, epochs=1)

@@ -45,6 +45,16 @@ class Cursor:
         self._finite: Data | None = None  # Data of unknown length that has been seen to end.
         self._read: dict[str, Data] = {}  # What each role's latest pass was over.
 
+    def begin_call(self, request: Request) -> None:
+        """As in Keras, the data starts anew. But the next order of an endless shuffled pipeline would depend on how far
+        it had been read ahead, which no rerun could repeat. So that goes on."""
+        self.forget_data()
+        data, progress = request.train, self._run.progress
+        is_same = self._passed.get("train") is data or self._left_open(data) is not None
+        source = self.source(request, "train") if is_same and isinstance(data, tf.data.Dataset) else None
+        if not (source and source.endless and source.reshuffles()):
+            progress.end_stream()
+
     def check(self, request: Request) -> None:
         """Refuse what can be told without reading, before anything is touched."""
         for role in ("train", *request.val_sets):
@@ -115,7 +125,8 @@ class Cursor:
         if resumed and is_same_call and sample is not None and progress.sample not in (None, sample):
             self._warn.of_inexact(source, "it holds other values than it did")
         progress.note_sample(sample)
-        if isinstance(source, Stream) and _is_dataset(source) and self._run.options.run_dir and not request.one_epoch:
+        may_be_wanted = request.number is not None or (self._run.options.run_dir and not request.one_epoch)
+        if isinstance(source, Stream) and _is_dataset(source) and may_be_wanted:
             notes(source.data).stream = source
         self._latest = source
         return source
@@ -251,6 +262,11 @@ class Cursor:
         goes_on = isinstance(source, Stream) and source.endless and not is_renewed
         progress.note_loader(role, snapshot or (progress.loaders.get(role) if goes_on else None))
 
+    def _left_open(self, data: Data) -> Stream | None:
+        """By an earlier call or trainer, at the place where the run stands."""
+        left, place = notes(data, keep=False).stream, self._run.progress.stream
+        return left if left and place and left.can_go_on_at(Place(*place)) else None
+
     def _going_on(self, request: Request, source: Source, resumed: bool) -> Source:
         """With `steps`, endless data goes on where the last epoch stopped. Unless it is to restart, so does finite."""
         progress, latest, size = self._run.progress, self._latest, source.size()
@@ -264,7 +280,8 @@ class Cursor:
         if is_called and kinds.makes_new_data(request.train, source):
             return source
         same = latest is not None and kinds.is_same(latest.data, source.data)
-        place = Place(*progress.stream) if progress.stream and (same or resumed) else None
+        left = self._left_open(source.data)
+        place = Place(*progress.stream) if progress.stream and (same or resumed or left) else None
         place = None if place and size is not None and place.batches >= size else place
         if not source.replays:
             source.offset, opened = (
@@ -275,8 +292,7 @@ class Cursor:
             progress.note_stream((opened, source.offset, None))
             return source
         kind = FiniteStream if is_finite else Stream
-        left = notes(source.data, keep=False).stream
-        earlier = latest if same else left if left and place and left.can_go_on_at(place) else None
+        earlier = latest if same else left
         if place and isinstance(earlier, Stream):
             earlier.move_to(place, source.reading)
             return earlier

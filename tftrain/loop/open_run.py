@@ -163,7 +163,7 @@ class OpenRun(Run):
                 self.begin_stage()
         request = self.request = request.within(self.progress)
         if request.number == len(self.progress.calls):
-            self.cursor.forget_data()
+            self.cursor.begin_call(request)
             self.begin_call(request.call)
             self.status = Status.OPEN
         if self.saver.folder and request.number is not None and request.number not in self.progress.bounds:

@@ -54,11 +54,14 @@ class Progress:
     skipped: int = 0
 
     def begin_call(self, call: Call) -> None:
+        self.calls.append(call)
+        self.stopped, self.bad_in_a_row = False, 0
+
+    def end_stream(self) -> None:
         """Data that went on from epoch to epoch starts anew, with its next order."""
         if self.stream and self.stream[2] is not None:
             self.passes["train"], self.loaders["train"] = (self.passes["train"][0] + 1, self.passes["train"][1]), None
-        self.calls.append(call)
-        self.stream, self.stopped, self.bad_in_a_row = None, False, 0
+        self.stream = None
 
     def begin_phase(self, limits: Limits, optimizer_origin: Origin | None) -> None:
         self.ended, self.limits, self.optimizer_origin = False, limits, optimizer_origin
