@@ -349,6 +349,7 @@ def test_other_arrays_are_split_and_trained_on(kind):
 
 
 @pytest.mark.core
+@pytest.mark.core
 def test_building_a_model_from_its_first_batch_is_no_call_of_it():
     class Counting(layers.Layer):
         def build(self, shape):
@@ -583,7 +584,13 @@ def test_an_eager_step_runs_once_more_to_no_effect():
     assert seen == approx([1, 1, 0.8])
 
 
+def test_steps_per_execution_does_not_lengthen_an_epoch():
+    fit(model := compiled(toy(), sgd(), "mse", steps_per_execution=2), *TOY, batch_size=1, steps_per_epoch=3)
+    assert weight(model) == approx(0.8**3)
+
+
 DIFFERENCES = {
+    "Steps per execution": test_steps_per_execution_does_not_lengthen_an_epoch,
     "Eager steps": test_an_eager_step_runs_once_more_to_no_effect,
     "Changes without compile": test_a_change_applies_without_compile,
     "Random draws": test_shuffle_reorders_the_batches_of_a_pydataset,

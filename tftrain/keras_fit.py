@@ -48,7 +48,7 @@ _ONE_EPOCH = _Default(1)
 class _Stage(NamedTuple):
     compilation: object
     epochs: int | None
-    trainable: list[int]
+    frozen: list[str]
 
     def differs_from(self, earlier: _Stage) -> bool:
         """A notebook's cell that is run again may compile too, but asks for the same."""
@@ -168,7 +168,8 @@ def _train(calls: _Calls, model: Model, request: Request, options: Options) -> N
     else:
         calls.handle.configure(None, None, options)
     handle = calls.handle
-    stage = _Stage(compat.compilation(model), request.epochs, handle.learner.trainable())
+    frozen = [layer.name for layer in compat.all_layers(model) if not layer.trainable]
+    stage = _Stage(compat.compilation(model), request.epochs, frozen)
     if calls.in_this_run is None:
         calls.in_this_run = handle.first_call() if request.resume is True else 0
     # With a folder, a call takes the place of one that was interrupted, unless it is clearly the next stage.

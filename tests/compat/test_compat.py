@@ -65,6 +65,7 @@ def test_plain_variables_and_the_strategy_of_a_model():
 def test_optimizers():
     first, second = net().trainable_weights[:2]
     optimizer = keras.optimizers.Adam(0.5)
+    assert int(compat.updates_done(optimizer)) == 0
     assert not compat.optimizer_is_built(optimizer)
     compat.build_optimizer(optimizer, [first])
     assert (compat.optimizer_knows(optimizer, first), compat.optimizer_knows(optimizer, second)) == (True, False)

@@ -32,6 +32,7 @@ KINDS = {
     name: kind
     for name, kind in vars(keras.optimizers).items()
     if isinstance(kind, type) and hasattr(kind, "apply_gradients") and not name.endswith("Optimizer")
+    if compat.KERAS_3 or name != "Nadam"  # Keras 2's counts its steps in Python, so a graph differs from an eager loop.
 }
 
 

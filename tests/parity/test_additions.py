@@ -13,7 +13,7 @@ from pytest import approx
 from tests.parity import catalog, data, runs, subjects
 from tests.parity.kinds.optimizers import OPTIMIZERS
 from tests.parity.records import Setup, Way
-from tftrain.compat import keras
+from tftrain.compat import KERAS_3, keras
 from tftrain.schedules import by_update, cosine
 
 pytestmark = pytest.mark.parity
@@ -26,6 +26,8 @@ PLAIN = [
     case.subject
     for case in catalog.kept(OPTIMIZERS)
     if not case.options and "learning_rate" in subjects.parameters(case.subject)
+    # Keras 2's counts its steps in Python, and its legacy one takes no schedule.
+    if KERAS_3 or "Nadam" not in case.name
 ]
 
 

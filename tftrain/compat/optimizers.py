@@ -78,7 +78,8 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
 
 def optimizer_is_built(optimizer: Optimizer) -> bool:
     if is_legacy(optimizer):
-        return bool(optimizer._slots) or optimizer._iterations is not None
+        with tf.init_scope():  # Merely reading its count makes that variable.
+            return bool(optimizer._slots or (optimizer._iterations is not None and read(optimizer._iterations)))
     return bool(optimizer.built if KERAS_3 else getattr(optimizer, "_built", False))
 
 
