@@ -141,7 +141,7 @@ def attempt(context, script, folder, work, way, dice):
             if dice.random() < 0.1:  # While it starts, restores or traces.
                 child.join(dice.uniform(0.2, 1.5))
             elif ours.poll(90):
-                child.join(dice.uniform(0, 0.15))
+                child.join(dice.uniform(0, 0.05))
             if child.is_alive():
                 os.kill(child.pid, getattr(signal, way))
         child.join(90)

@@ -131,7 +131,7 @@ def run(script, folder, side_folder, watcher):
     schedules = [tftrain.schedules.exponential(0.004, 0.97)] * has("schedule")
     if has("schedule") and has("by_update"):
         schedules.append(tftrain.schedules.by_update(tftrain.schedules.warmup(50)))
-    val = {"all": val, "half": [(val[0][::2], val[1][::2])]} if has("two sets") else val
+    val = {"all": val, "half": (val[0][::2], val[1][::2])} if has("two sets") else val
     options = {
         "rate_factors": {"base": 0.3} if has("rate_factors") else None,
         "scores": {"margin": lambda _, prediction: prediction.max(axis=1).mean()} if has("scores") else None,
