@@ -32,7 +32,7 @@ from tests.helpers import (
     toy,
     trainer,
     weight,
-)  # fmt: skip
+)
 from tftrain.checkpoint import lineage
 from tftrain.compat import KERAS_3
 from tftrain.data import loader_state

@@ -23,7 +23,7 @@ from tests.helpers import (
     toy,
     trainer,
     weight,
-)  # fmt: skip
+)
 
 REAL, NOISE = samples(18)[0], samples(18, 1)[0]
 WAYS = [False, "replicas", pytest.param(True, marks=pytest.mark.slow), "eager"]

@@ -23,7 +23,7 @@ from tests.helpers import (
     toy,
     trainer,
     weight,
-)  # fmt: skip
+)
 from tftrain import compat
 
 X, Y = samples(12)

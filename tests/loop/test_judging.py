@@ -24,7 +24,7 @@ from tests.helpers import (
     toy,
     trainer,
     weight,
-)  # fmt: skip
+)
 from tftrain.run import scores
 
 CLEAN, NOISY = (column(1), column(0)), (column(1), column(0.6))

@@ -110,3 +110,12 @@ def test_a_wrong_url_is_an_error_before_step_1():
         trainer(run_dir="nowhere://run")
     with pytest.raises(CheckpointError, match=f"Cannot read {URL}"):
         tftrain.History.read(URL)
+
+
+def test_a_model_from_the_store_makes_the_next_call_of_fit():
+    for epochs in (2, 3):
+        (model := toy()).compile(sgd(), "mse")
+        if epochs == 3:
+            tftrain.load_weights(model, f"{URL}/last_epoch_weights.h5")
+        assert len(tftrain.fit(model, *TOY, epochs=epochs, run_dir=URL, verbose=0, jit=False).epoch) == epochs
+    assert (weight(model), len(tftrain.History.read(URL).epoch)) == (approx(0.8**5), 5)

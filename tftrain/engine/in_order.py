@@ -73,10 +73,8 @@ def finish(learner: Learner, context: StepContext) -> None:
 
 def _has_read(leaves: Sequence[Any]) -> bool:
     """Whether the branch that is being traced has taken a tensor that depends on these."""
-    pending, reached = (
-        [outer.op for outer, _ in tf.compat.v1.get_default_graph().captures if hasattr(outer, "graph")],
-        set(),
-    )
+    taken = [outer for outer, _ in tf.compat.v1.get_default_graph().captures]
+    pending, reached = [tensor.op for tensor in taken if not hasattr(tensor, "numpy")], set()
     while pending:
         if (operation := pending.pop()) not in reached:
             reached.add(operation)
