@@ -1,7 +1,8 @@
 """A pretrained ResNet-18 on Fashion-MNIST, beside the same net from scratch.
 
-The backbone is frozen for an epoch, and then trains at a lower rate than the new head. Both nets are judged by macro
-F1 on clean images and on noisy ones. It needs keras-hub and scikit-learn, and downloads timm/resnet18.a1_in1k.
+The backbone is frozen for an epoch, and then trains at a lower rate than the new head; its BatchNorm stays frozen. Both
+nets are judged by macro F1 on clean images and on noisy ones. It needs keras-hub and scikit-learn, and downloads
+timm/resnet18.a1_in1k.
 """
 
 import argparse
@@ -34,6 +35,9 @@ def macro_f1(labels, logits):
 def train_net(name, pretrained):
     keras.utils.set_random_seed(0)
     backbone = keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k", load_weights=pretrained)
+    for layer in backbone.layers:
+        if pretrained and isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False  # Else it turns to each batch's statistics, which the head was not trained on.
     inputs = keras.Input((28, 28))
     gray = keras.layers.Resizing(64, 64)(keras.layers.Reshape((28, 28, 1))(inputs))
     image = keras.layers.Rescaling(1 / 0.226, -0.449 / 0.226)(keras.layers.Concatenate()([gray] * 3))  # As on ImageNet.
@@ -46,7 +50,7 @@ def train_net(name, pretrained):
         "adam",
         schedule=by_update(cosine(3e-3 if pretrained else 1e-3, updates) * warmup(updates / 20)),
         freeze={backbone: 1} if pretrained else None,
-        rate_factors={backbone: 0.3} if pretrained else None,
+        rate_factors={backbone: 0.1} if pretrained else None,
         scores={"f1": macro_f1},
         saving=tftrain.Saving(monitor="val_clean_f1", keep_last=0),
         run_dir=f"runs/{name}",
