@@ -4,14 +4,16 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
 import tftrain
-from tests.helpers import QUIET, TOY, At, column, keras, sgd, toy, trainer, weight
+from tests.helpers import QUIET, TOY, At, column, keras, same_bits, sgd, toy, trainer, weight
 from tftrain import CheckpointError
+from tftrain.storage import atomic
 
 fcntl = pytest.importorskip("fcntl")
 pytestmark = pytest.mark.once
@@ -143,6 +145,24 @@ def test_a_network_drive(module, function, code, told):
         assert len(caught) == 1
         with pytest.warns(UserWarning, match=told):
             assert trainer(run_dir="killed").fit(TOY, epochs=2).history["loss"] == approx([1, 0.64])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux is told what it need not cache.")
+@pytest.mark.parametrize("takes_advice", [True, False])
+def test_files_of_several_pieces_are_whole(takes_advice):
+    def large():
+        return keras.Sequential([keras.Input((1,)), *map(keras.layers.Dense, (2200, 2100, 1))])
+
+    fit = tftrain.Trainer(large(), "mse", "adam", run_dir="run", verbose=0)
+    with failing(os, "posix_fadvise", errno.ENOSYS, lambda *_: not takes_advice):
+        fit.fit(TOY, epochs=1)
+    paths = [*Path("run").glob("*.h5"), *Path("run/state").glob("*.state")]
+    assert len(paths) == 4
+    for path in paths:
+        assert path.stat().st_size > 2 * atomic.PIECE
+        other = tftrain.Trainer(large(), "mse", "adam", verbose=0)
+        other.restore(path)
+        assert same_bits(other.model.get_weights(), fit.model.get_weights())
 
 
 def test_without_locks_the_earlier_of_two_writers_stops():

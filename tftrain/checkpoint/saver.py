@@ -110,7 +110,7 @@ class Saver:
             read = compat.snapshot if self._run.final_weights.optimizer_replaces() else self._read
             with self._reporter.timings("saving"):
                 content = weights.encode(self._run.model, paths[0], read, self._finder(folder))
-            self._records += [Put(path, content, Need.WEIGHTS, same_as=paths[0]) for path in paths]
+            self._records += [Put(path, content, Need.WEIGHTS) for path in paths]
 
     def add_unwritten(self, files: Mapping[str, bytes]) -> None:
         """The weights files that a state has carried."""
@@ -138,7 +138,7 @@ class Saver:
                 content = state_file.encode(tree, self._finder(folder), late)
             own = filter(NAMED_BY_LOSS.fullmatch, () if progress.begun else progress.files.get(progress.epoch - 1, ()))
             copies = [folder.path / name for name in own if name.endswith(state_file.SUFFIX)]
-            self._records += [Put(target, content, same_as=path) for target in (path, *copies)]
+            self._records += [Put(target, content) for target in (path, *copies)]
             self.add_index(path)
             self.add_pruning()
         self.mark_saved()

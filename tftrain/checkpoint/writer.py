@@ -24,7 +24,6 @@ class Put(NamedTuple):
     path: Path
     content: atomic.Content
     need: Need = Need.VITAL
-    same_as: Path | None = None  # An earlier `Put` of the same content.
 
 
 class Delete(NamedTuple):
@@ -79,40 +78,31 @@ class Writer:
 
     def _work(self) -> None:
         try:
-            if error := self._write():
-                raise error
+            refusals = [error for record in list(self._due.values()) if (error := self._try(record))]
+            self._folder.commit()
+            for error in refusals:
+                if not _is_held_open(error) or len(refusals) > MAX_REFUSED:
+                    raise error
         except BaseException as error:
             self._error = error
 
-    def _write(self) -> CheckpointError | None:
-        written: dict[Path | None, atomic.Content] = {}
-        refusals: list[CheckpointError] = []
-        for path, record in list(self._due.items()):
-            if isinstance(record, Delete):
-                self._folder.delete(path)
-                del self._due[path]
-                continue
-            same_as = record.same_as if written.get(record.same_as) is record.content else None
-            if error := self._put(record, same_as):
-                refusals += [error] * (record.need is Need.WEIGHTS)
-            else:
-                written[path] = record.content
-                del self._due[path]
-        self._folder.commit()
-        # A file that another program holds open is a matter of time. A full disk is not.
-        lasting = (e for e in refusals if not isinstance(e.__cause__, PermissionError) or len(refusals) > MAX_REFUSED)
-        return next(lasting, None)
-
-    def _put(self, record: Put, same_as: Path | None) -> CheckpointError | None:
-        failure = None
-        if record.need is Need.VITAL:
-            self._folder.put(record.path, record.content, same_as)
-            return None
-        with atomic.side_file(record.path):
+    def _try(self, record: Put | Delete) -> CheckpointError | None:
+        """Returns the error of a weights file that stays due."""
+        if isinstance(record, Delete):
+            self._folder.delete(record.path)
+        else:
             try:
-                self._folder.put(record.path, record.content, same_as)
+                self._folder.put(record.path, record.content)
             except CheckpointError as error:
-                failure = error
-                if record.need is Need.SIDE or isinstance(error.__cause__, PermissionError):
+                if record.need is Need.VITAL:
                     raise
-        return failure
+                if record.need is Need.SIDE or _is_held_open(error):
+                    atomic.tell_failure(record.path, error)
+                return error if record.need is Need.WEIGHTS else None
+        del self._due[record.path]
+        return None
+
+
+def _is_held_open(error: CheckpointError) -> bool:
+    """By another program, which is a matter of time. A full disk is not."""
+    return isinstance(error.__cause__, PermissionError)

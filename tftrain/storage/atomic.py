@@ -2,33 +2,51 @@
 
 import contextlib
 import errno
+import io
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tftrain.errors import CheckpointError, warn
 
 TEMPORARY_PREFIX = ".tftrain-tmp-"
+PIECE = 8 * 2**20
 UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 Content = str | bytes | Callable[[BinaryIO], None]  # A function is given the open file.
 
 _failing: set[Path] = set()
 
 
-def write(path: Path, content: Content, same_as: Path | None = None) -> None:
-    """Any failure is a `CheckpointError`. If the file `same_as` already holds the content, the system copies it."""
+class _Uncached(io.FileIO):
+    """Sends a large file to the disk piece by piece, so that the system reuses a little memory for all of it.
+
+    Filling the page cache with it takes several times the CPU, and pushes the training data out.
+    """
+
+    def write(self, data: Any) -> int:
+        start = self.tell()
+        count = super().write(memoryview(data)[:PIECE])
+        if (start + count) // PIECE > start // PIECE and sys.platform == "linux":
+            is_supported(lambda: os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED))
+        return count
+
+
+def write(path: Path, content: Content) -> None:
+    """Any failure is a `CheckpointError`."""
     try:
         try:
-            _write(path, content, same_as)
+            _write(path, content)
         except FileNotFoundError:  # The folder has been taken away under the write.
-            _write(path, content, None)
+            _write(path, content)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full. Free some space and run again" if full else str(error)
         raise CheckpointError(f"Cannot write {path}: {cause}. Earlier files are unharmed.") from error
+    _failing.discard(path)
 
 
 def fill(file: BinaryIO, content: Content) -> None:
@@ -44,11 +62,15 @@ def side_file(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, CheckpointError) as error:
-        if path not in _failing:
-            _failing.add(path)
-            warn(f"Cannot write {path}: {error.__cause__ or error}. Training goes on, and it is tried again later.")
+        tell_failure(path, error)
     else:
         _failing.discard(path)
+
+
+def tell_failure(path: Path, error: Exception) -> None:
+    if path not in _failing:
+        _failing.add(path)
+        warn(f"Cannot write {path}: {error.__cause__ or error}. Training goes on, and it is tried again later.")
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -76,16 +98,13 @@ def is_supported(action: Callable[[], None]) -> bool:
     return True
 
 
-def _write(path: Path, content: Content, same_as: Path | None) -> None:
+def _write(path: Path, content: Content) -> None:
     temporary = path.with_name(f"{TEMPORARY_PREFIX}{uuid.uuid4().hex[:12]}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if same_as:
-            shutil.copyfile(same_as, temporary)
-        with open(temporary, "rb+" if same_as else "wb+") as file:
-            if not same_as:
-                fill(file, content)
-                file.flush()
+        with io.BufferedRandom(_Uncached(temporary, "w+")) as file:
+            fill(file, content)
+            file.flush()
             is_supported(lambda: os.fsync(file.fileno()))
         os.replace(temporary, path)
         _sync_folder(path.parent)

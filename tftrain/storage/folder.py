@@ -78,11 +78,11 @@ class RunFolder:
             while self._held:
                 self._held.popitem()[1].close()
 
-    def put(self, path: Path, content: atomic.Content, same_as: Path | None = None) -> None:
+    def put(self, path: Path, content: atomic.Content) -> None:
         if path in self._held:
             self._held.pop(path).close()  # A Windows share does not replace an open file.
         try:
-            atomic.write(path, content, same_as)
+            atomic.write(path, content)
             self._has_written |= path == self._index
         finally:
             if path.name in (*WEIGHTS_NAMES, CONFIG):
