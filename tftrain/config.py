@@ -7,11 +7,13 @@ import operator
 import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from tftrain import schedules
 from tftrain.compat import keras
 from tftrain.run.options import Options
+from tftrain.storage import atomic
 from tftrain.storage.saving import Saving
 from tftrain.support import arguments, urls
 
@@ -55,14 +57,7 @@ def _folder(parent: Any, name: Any) -> Any:
     if name is None and isinstance(parent, urls.Url):
         raise ValueError("A parent_dir on an object store needs a name, by which another machine finds the run.")
     if name is None:  # Two unnamed experiments of one second must not resume each other.
-        stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
-        for number in range(1, 10_000):
-            folder = parent / (stamp + f"_{number}" * (number > 1))
-            try:
-                folder.mkdir(parents=True)
-            except FileExistsError:
-                continue
-            return folder
+        return atomic.new_folder(Path(parent, time.strftime("%Y_%m_%d_%H_%M_%S")))
     if str(name).strip(". ") == "" or re.search(r'[/\\:*?"<>|\x00-\x1f]', str(name)):
         raise ValueError(f'name must be one folder name, without / \\ : * ? " < > or |; got {name!r}.')
     return parent / str(name)

@@ -178,12 +178,8 @@ def add_epoch(history: History, epoch: int, logs: Mapping[str, float]) -> None:
     history.epoch.append(epoch)
 
 
-def add_validation(history: History, step: int, logs: Mapping[str, float]) -> None:
-    _add_row(history.validations, len(history.validations.get("step", ())), {"step": step, **logs})
-
-
-def add_steps(history: History, step: int, logs: Mapping[str, float]) -> None:
-    _add_row(history.steps, len(history.steps.get("step", ())), {"step": step, **logs})
+def add_point(by_step: Columns, step: int, logs: Mapping[str, float]) -> None:
+    _add_row(by_step, len(by_step.get("step", ())), {"step": step, **logs})
 
 
 def unit(history: History) -> str:

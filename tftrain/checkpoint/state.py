@@ -187,11 +187,9 @@ def _of(kind: type, values: State) -> State:
 def _other_variables(run: Run) -> list[Variable]:
     """What the step changes beyond what we know of: a model's own optimizers, a loss's counter."""
     learner, forward = run.learner, run.runners["train"].forward
-    known = [*learner.weights(), *learner.random_states(), *learner.metric_variables()]
-    known += [variable for updater in learner.updaters.values() for variable in updater.variables()]
-    identities = {id(replica_copy) for variable in known for replica_copy in compat.copies(variable)}
+    known = {id(replica_copy) for variable in learner.known_variables() for replica_copy in compat.copies(variable)}
     unlisted = [compat.copies(v)[0] for updater in learner.updaters.values() for v in updater.unlisted_variables()]
-    return [v for v in (*forward.written, *unlisted) if id(v) not in identities] if forward else []
+    return [v for v in (*forward.written, *unlisted) if id(v) not in known] if forward else []
 
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:

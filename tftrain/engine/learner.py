@@ -178,6 +178,11 @@ class Learner:
     def metric_variables(self) -> list[Any]:
         return unique(variable for metric in self.metric_objects() for variable in metric.variables)
 
+    def known_variables(self) -> list[Any]:
+        """Of the models, the metrics and the optimizers."""
+        of_optimizers = [variable for updater in self.updaters.values() for variable in updater.variables()]
+        return [*self.weights(), *self.random_states(), *self.metric_variables(), *of_optimizers]
+
     def reset_metrics(self) -> None:
         for metric in self.metric_objects():
             metric.reset_state()

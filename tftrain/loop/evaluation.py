@@ -72,7 +72,7 @@ def _with_validation(run: OpenRun, logs: Logs) -> tuple[Logs, Means]:
         warn(f"val_loss is {own['val_loss']} at step {step}. It cannot become the best.")
     if is_due(run):
         run.progress.count_validation()
-        history.add_validation(run.history, step, own)
+        history.add_point(run.history.validations, step, own)
         run.reporter.validated(step, own)
     return dict(sorted((logs | own).items(), key=lambda item: item[0] == "learning_rate")), means
 

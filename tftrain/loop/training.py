@@ -127,7 +127,7 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int, hooks: BatchH
         rate.steps_ran(run.epoch, position + min(done, len(records) - 1), feed.length)
         feed.advance(chunk, done)
         if ends_window := every and done and progress.step % every == 0:
-            history.add_steps(run.history, progress.step, progress.end_window())
+            history.add_point(run.history.steps, progress.step, progress.end_window())
     if ends_window and not run.request.val_every:
         run.reporter.display.draw(run.history)
     values = {"learning_rate": records[:done, guard.RATE]} | by_name(forward.columns, records[:done, guard.VALUES :])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -76,11 +77,10 @@ class LossHistory(keras.callbacks.Callback):
             self._folder, self._claimed = Path(state["folder"]).name, True
 
     def _write(self, draw: bool) -> None:
-        base, number = self._folder, 1
-        while not self._claimed and self.save_path.exists():  # Another history began in the same second.
-            number += 1
-            self._folder = f"{base}_{number}"
-        self._claimed = True
+        if not self._claimed:
+            with contextlib.suppress(OSError):  # The writes below tell of it.
+                self._folder = atomic.new_folder(self.save_path).name
+            self._claimed = True
         atomic.remove_leftovers(self.save_path)
         for name, values in (("epoch_loss.txt", self.losses), ("epoch_val_loss.txt", self.val_loss)):
             known, text = self._texts.get(name, ([], ""))

@@ -91,13 +91,11 @@ class Run:
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         """For a hook that fires a second time, and has had its effect on the run before the stop."""
-        learner, rate = self.learner, self.learner.rate.get_state()
-        variables = [*learner.weights(), *learner.random_states(), *learner.metric_variables()]
-        variables += [variable for updater in learner.updaters.values() for variable in updater.variables()]
+        variables, rate = self.learner.known_variables(), self.learner.rate.get_state()
         variables += self.hyperparameters.variables.values() if self.hyperparameters.are_known else ()
         with Stash(variables), self.hyperparameters.undone():
             yield
-        learner.rate.set_state(rate)
+        self.learner.rate.set_state(rate)
 
     def begin_stage(self) -> None:
         """Make the next phase another stage of training, from the weights that the last one ended with."""

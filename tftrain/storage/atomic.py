@@ -79,6 +79,16 @@ def remove_leftovers(folder: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
+def new_folder(path: Path, number: int = 1) -> Path:
+    """With a number after its name if that is taken, as by another run that began in the same second."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        (folder := path.with_name(path.name + f"_{number}" * (number > 1))).mkdir()
+    except FileExistsError:
+        return new_folder(path, number + 1)
+    return folder
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:

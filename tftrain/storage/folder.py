@@ -168,11 +168,9 @@ class RunFolder:
 
     def set_aside(self) -> Path:
         """Give the run in this folder a folder of its own. Its files named by loss also stay where they are."""
-        stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
-        names = (f"earlier_run_{stamp}" + f"_{number}" * (number > 1) for number in range(1, 10_000))
-        archive = next(self.path / name for name in names if not (self.path / name).exists())
         try:
-            (archive / "state").mkdir(parents=True)
+            archive = atomic.new_folder(self.path / time.strftime("earlier_run_%Y_%m_%d_%H_%M_%S"))
+            (archive / "state").mkdir()
             # Link everything before removing anything, so that a kill leaves one whole copy.
             moved = [self.path / name for name in OWN_NAMES if (self.path / name).is_file()]
             moved += [*self.states.glob("*.state"), *self.path.glob(f"{TENSORBOARD}/*/*.tftrain")]

@@ -70,8 +70,8 @@ def write_lookups(file: Any, lookups: str | None) -> None:
         file.create_dataset(_LOOKUPS, data=np.frombuffer(lookups.encode(), np.uint8))
 
 
-def read_lookups(file: Any) -> str | None:
-    return file[_LOOKUPS][()].tobytes().decode() if _LOOKUPS in file else None
+def read_lookups(file: Any) -> Any:
+    return json.loads(file[_LOOKUPS][()].tobytes()) if _LOOKUPS in file else None
 
 
 def has_layout(file: Any) -> bool:

@@ -106,8 +106,7 @@ def load_weights(model: Model, path: StrPath, by_name: bool = False, skip_mismat
 def _load(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> Loaded:
     weights = _require_weights(model)
     try:
-        pairs = _read(model, path, by_name, skip_mismatch)
-        saved_lookups = _read_lookups(path)
+        pairs, saved_lookups = _read(model, path, by_name, skip_mismatch)
     except (OSError, ValueError, KeyError, IndexError, TypeError, RuntimeError, zipfile.BadZipFile) as error:
         raise CheckpointError(f"Cannot load {path}: {str(error).rstrip('.')}. The model is unchanged.") from error
     if not pairs:
@@ -178,16 +177,19 @@ def _warn_of_frozen_order(model: Model) -> None:
             return
 
 
-def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[tuple[Any, Any]]:
+def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> tuple[list[tuple[Any, Any]], Any]:
+    """Each weight with its value, and what the lookup layers had learned, if the file has that."""
+    learned = None
     if not path.is_file():
         raise ValueError("there is no such file")
     if path.suffix.lower() == ".npz":
-        return _read_npz(model, path, by_name, skip_mismatch)
+        return _read_npz(model, path, by_name, skip_mismatch), None
     if hdf5.is_hdf5(path):
         with hdf5.opened(path) as file:
             hdf5.refuse_links(file)
+            learned = hdf5.read_lookups(file)
             if hdf5.has_layout(file):
-                return _read_groups(model, hdf5.read(file, state_file.resolver(path)), by_name, skip_mismatch)
+                return _read_groups(model, hdf5.read(file, state_file.resolver(path)), by_name, skip_mismatch), learned
     elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as inner, h5py.File(inner) as file:
             hdf5.refuse_links(file)
@@ -195,14 +197,7 @@ def _read(model: Model, path: Path, by_name: bool, skip_mismatch: bool) -> list[
         raise ValueError("it is not an HDF5, .keras or .npz file, or it is damaged")
     if by_name:
         raise ValueError("this format has no layer names, so by_name=True cannot apply")
-    return _read_by_keras(model, path, skip_mismatch)
-
-
-def _read_lookups(path: Path) -> Any:
-    if not hdf5.is_hdf5(path):
-        return None
-    with hdf5.opened(path) as file:
-        return json.loads(hdf5.read_lookups(file) or "null")
+    return _read_by_keras(model, path, skip_mismatch), learned
 
 
 def _read_groups(model: Model, groups: list[hdf5.Group], by_name: bool, skip_mismatch: bool) -> list[Any]:
