@@ -139,6 +139,12 @@ def test_too_many_predictions_are_refused_early_with_the_remedy(val, steps, monk
     assert fit.step == steps
 
 
+def test_scores_without_validation_data_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="logs no score"):
+        history = trainer(scores={"f1": macro_f1}).fit(TOY, epochs=1)
+    assert list(history.history) == ["loss", "learning_rate"]
+
+
 def test_a_name_that_would_hide_another_is_refused():
     with pytest.raises(ValueError, match="'val_mae'"):
         trainer(metrics=["mae"], scores={"mae": macro_f1}).fit(TOY, TOY, epochs=1)

@@ -36,6 +36,8 @@ def evaluate(run: OpenRun, request: Request, given: object) -> Logs:
 def logged_names(run: OpenRun, forward: Forward) -> list[str]:
     """What validation will log, going by the trace of the training step. Raises what would else show only then."""
     request, given = run.request, run.options.scores or {}
+    if given and request.val is None:
+        warn("scores= are computed on validation data. This call has none, so it logs no score.")
     for role in request.val_sets if given else ():
         if kinds.are_arrays(request.data(role)) and not run.learner.overrides("val_step"):
             source = run.cursor.source(request, role)
