@@ -48,15 +48,6 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture(autouse=True)
-def _optimize_graphs_where_they_are_the_subject(request):
-    """Elsewhere that would only add a fifth to the time."""
-    import tensorflow as tf
-
-    wanted = request.path.parent.name in ("engine", "parity", "compat", "gpu")
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not wanted})
-
-
-@pytest.fixture(autouse=True)
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

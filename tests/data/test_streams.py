@@ -9,10 +9,8 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import batch_with_losses, keras, sgd, toy, trainer
+from tests.helpers import KERAS_3, batch_with_losses, keras, sgd, toy, trainer
 from tftrain.data import streams
-
-pytestmark = pytest.mark.once
 
 
 def six():
@@ -53,7 +51,7 @@ ENDLESS = {
     "repeated, of unknown length": lambda: generated(lambda: range(6)).repeat(),
     "generated": lambda: generated(itertools.count),
     "iterable": Counting,
-    "indexed": Indexed,
+    **({"indexed": Indexed} if KERAS_3 else {}),
 }
 
 
@@ -61,6 +59,7 @@ def losses(data, folder=None, **limit):
     return trainer(optimizer=sgd(0.0), run_dir=folder, seed=0).fit(data, steps=2, **limit).history.get("loss")
 
 
+@pytest.mark.core
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", ENDLESS)
 def test_endless_data_goes_on_also_after_a_stop(kind):

@@ -81,6 +81,7 @@ def test_a_non_finite_validation_loss_is_reported_and_never_the_best():
     assert [path.name[:5] for path in Path("run").glob("ep*")] == ["ep002"]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("jit", "accumulate"), [(False, 1), ("auto", 1), ("auto", 2)])
 def test_a_finite_gradient_that_would_overflow_a_moment_changes_nothing(jit, accumulate):
     def run(*inputs):
@@ -116,6 +117,8 @@ def test_statistics_that_overflow_under_a_finite_loss():
     assert [values[0] for values in model.get_weights()] == [1, 0, 0, 1]
 
 
+@pytest.mark.core
+@pytest.mark.skipif(not hasattr(layers, "SpectralNormalization"), reason="needs TensorFlow 2.13")
 @pytest.mark.parametrize("jit", [False, "auto", "eager"])
 def test_a_weight_that_the_forward_pass_assigns_is_put_back(jit):
     model = keras.Sequential([keras.Input((1,)), layers.SpectralNormalization(layers.Dense(3))])

@@ -8,6 +8,8 @@ from pytest import approx
 import tftrain
 from tests.helpers import KERAS_3, TOY, assert_close, column, keras, keras_3_only, layers, sgd, toy, trainer, weight
 
+pytestmark = pytest.mark.core
+
 
 class Scaled(keras.losses.Loss):
     def __init__(self, factor, **options):
@@ -33,7 +35,6 @@ def masked():
 
 
 @pytest.mark.parametrize(("loss", "factor"), [(Scaled(3), 3), (Doubled(), 2), (Scaled(3, reduction="none"), 3)])
-@pytest.mark.core
 def test_a_subclass_of_loss_keeps_its_arguments(loss, factor):
     fit = trainer(loss=loss)
     assert fit.fit_one_epoch(TOY)["loss"] == factor
@@ -56,7 +57,6 @@ def void_loss(y, prediction):
 
 @pytest.mark.parametrize("loss", [keras.losses.SparseCategoricalCrossentropy(True, ignore_class=255), void_loss])
 @pytest.mark.parametrize("batch_size", [4, 1])
-@pytest.mark.core
 def test_ignored_labels_shrink_neither_the_loss_nor_the_gradient(loss, batch_size):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, use_bias=False, kernel_initializer="zeros")])
     data = np.ones((4, 1)), np.array([255, 255, 255, 1])
@@ -97,7 +97,6 @@ def pair():
     return keras.Model(inputs, [head(inputs) for head in heads])
 
 
-@pytest.mark.core
 def test_a_compiled_function_applies_to_each_output_and_a_compiled_list_follows_keras():
     model = pair()
     model.compile(sgd(), lambda y, p: tf.square(y - p), metrics=["mae", "mae"] if KERAS_3 else ["mae"])
@@ -106,7 +105,6 @@ def test_a_compiled_function_applies_to_each_output_and_a_compiled_list_follows_
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
-@pytest.mark.core
 def test_the_logged_loss_is_the_mean_over_tokens(batch_size):
     data = np.array([[1, 0, 0], [1, 1, 1]]), np.array([[3.0, 9, 9], [1, 1, 1]])[..., None]
     logs = trainer(masked(), optimizer=sgd(0.0)).fit_one_epoch(data, data, batch_size=batch_size)
@@ -167,7 +165,6 @@ class Offset(keras.metrics.Metric):
         self.mean.reset_state()
 
 
-@pytest.mark.core
 def test_a_metric_that_serves_two_outputs_keeps_its_arguments():
     logs = trainer(pair(), metrics=[Offset(10)]).evaluate((column(1), [column(0)] * 2))
     assert (logs["a_offset"], logs["b_offset"]) == (11, 12)
@@ -258,7 +255,6 @@ def chain():
     return keras.Sequential([keras.Input((1,)), *(layers.Dense(1, name=name, **options) for name in "ab")])
 
 
-@pytest.mark.core
 def test_a_keras_schedule_goes_on_when_the_first_layers_are_frozen():
     model, rates = chain(), []
     fit = trainer(model, optimizer=sgd(halving()))
@@ -269,7 +265,6 @@ def test_a_keras_schedule_goes_on_when_the_first_layers_are_frozen():
     assert weight(model.layers[1]) == approx((1 - 0.1 * 0.64) * (1 - 0.05 * 0.64))
 
 
-@pytest.mark.core
 def test_the_twin_of_a_subclass_keeps_its_arguments():
     class Damped(keras.optimizers.SGD):
         def __init__(self, damping):

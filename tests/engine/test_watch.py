@@ -119,7 +119,6 @@ def test_compiling_again_applies():
 
 
 @pytest.mark.parametrize("jit", ["auto", "eager"])
-@pytest.mark.once
 def test_the_epoch_and_the_step_are_tensors_within_a_step(jit):
     class Counting(tftrain.Trainer):
         def compute_loss(self, x, y, prediction, sample_weight):
