@@ -265,6 +265,16 @@ def test_a_keras_schedule_goes_on_when_the_first_layers_are_frozen():
     assert weight(model.layers[1]) == approx((1 - 0.1 * 0.64) * (1 - 0.05 * 0.64))
 
 
+def test_a_subclass_that_returns_a_scalar_is_scaled_by_the_mean_weight():
+    class Whole(keras.losses.Loss):
+        def call(self, y, prediction):
+            return tf.reduce_mean(tf.square(y - prediction))
+
+    fit = trainer(loss=Whole())
+    assert fit.fit_one_epoch((column(1, 1), column(0, 0), np.array([1.0, 3.0])))["loss"] == approx(2)
+    assert weight(fit.model) == approx(0.6)
+
+
 def test_the_twin_of_a_subclass_keeps_its_arguments():
     class Damped(keras.optimizers.SGD):
         def __init__(self, damping):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import sys
 import types
 
@@ -168,3 +169,15 @@ def test_equal_things_made_anew_have_one_fingerprint():
 
     first, again, other = (watch.fingerprint(make(factor), of_metrics=True) for factor in (1.0, 1.0, 2.0))
     assert first == again != other
+
+
+@pytest.mark.core
+def test_a_value_may_change_its_type_as_well():
+    kinds = [float, np.float32, np.float64, lambda v: np.array(v, "float32"), lambda v: np.full(2, v), tf.constant]
+    for before, after in itertools.product(kinds, repeat=2):
+        held = [before(1.0)]
+        watcher = watch.Watcher(held.copy)
+        first = watcher.version()
+        assert watcher.version() == first
+        held[0] = after(0.5)
+        assert watcher.version() == first + 1

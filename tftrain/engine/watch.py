@@ -93,7 +93,7 @@ def free_variables(roots: Mapping[str, object], known: Iterable[Any]) -> dict[st
 
 def checksum_of_floats(root: object) -> int:
     """The same in each process, as long as no float has changed that can be reached from `root`."""
-    floats = sorted(float(mark) for mark in _VariableWalk(False).run(root) if isinstance(mark, (float, np.floating)))
+    floats = sorted(float(mark) for mark in _VariableWalk(False).run(root) if isinstance(mark, float))
     return zlib.crc32(repr(floats).encode())
 
 
@@ -157,7 +157,7 @@ class _Walk:
             mark(None if self._of_metrics else _Same(value))
             follow([vars(value).get(name) for name in compat.VARIABLE_SETTINGS])
         elif isinstance(value, (numbers.Number, np.generic)):
-            mark(value)
+            mark(value.item() if isinstance(value, np.generic) else value)  # NumPy's == would broadcast over a tuple.
         elif isinstance(value, np.ndarray) and value.dtype != object and not isinstance(value, np.memmap):
             mark((value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)))
         elif isinstance(value, _FUNCTIONS):
