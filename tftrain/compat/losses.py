@@ -60,6 +60,8 @@ def unreduced(loss: KerasLoss, y: Tensor, prediction: Tensor) -> Any:
 
 def reduced(loss: KerasLoss, values: Tensor, sample_weight: Tensor, reduction: str) -> Any:
     """What Keras's `__call__` makes of values that `loss.call` has returned, with their mask."""
+    if sample_weight is not None and values.shape.rank == 0 and sample_weight.shape.rank == 1:
+        sample_weight = sample_weight[:, None]  # As Keras 2's `fit` does, whose losses would try to squeeze it.
     unused = tf.constant(0.0)
     return _stock_call(loss, lambda *_: values, reduction=reduction)(unused, unused, sample_weight)
 

@@ -180,8 +180,6 @@ def _reduce(loss: Any, values: Tensor, y: Tensor, prediction: Tensor, weight: Te
         values = values if values.dtype.is_floating else tf.cast(values, tf.float32)
         mask, sizes = outputs.mask_for(values, prediction), values.shape[1:] if values.shape.rank else []
         weight = None if weight is None else outputs.for_values(weight, values)
-        if weight is not None and (values.shape.rank, weight.shape.rank) == (0, 1):
-            weight = weight[:, None]  # As Keras 2's `fit` does, whose losses would otherwise try to squeeze it.
     if mask is None:
         value = compat.reduced(loss, values, weight, reduction)
     else:  # Keras 2 makes NaN of a batch in which nothing counts.
