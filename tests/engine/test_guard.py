@@ -88,11 +88,27 @@ def test_a_finite_gradient_that_would_overflow_a_moment_changes_nothing(jit, acc
         fit = trainer(optimizer=keras.optimizers.Adam(0.1), on_nan="skip", jit=jit, accumulate=accumulate)
         return fit, fit.fit_one_epoch([(column(x), column(0)) for x in inputs])
 
-    (fit, logs), (expected, expected_logs) = run(1, 1e10, 1, 1), run(1, np.nan, 1, 1)
-    assert logs == expected_logs
-    assert logs["skipped_batches"] == 1
+    (fit, logs), (expected, expected_logs) = run(1, 1e10, 1, 1), run(1, 1, 1)
+    assert logs == {**expected_logs, "skipped_batches": 1}
     assert same_bits(everything(fit), everything(expected))
     assert weight(fit.model) == approx(0.7 if accumulate == 1 else 0.8, abs=0.01)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("jit", [False, "auto", "eager"])
+def test_a_skipped_batch_takes_no_place_in_a_group(jit):
+    def arranged(pattern):
+        return lambda epoch: [(column(np.nan if mark == "x" else 1), column(0)) for mark in pattern[epoch]]
+
+    # Six good batches are two updates, wherever the others stand. Each epoch ends with the short group that it has.
+    data = arranged(["x......", "..x....", "...x...", "......x", ".x.xx..x..", "..x.."])
+    options = {"on_nan": "skip", "accumulate": 3, "schedule": tftrain.schedules.by_update(lambda n: 0.1 / (n + 1))}
+    fit = trainer(jit=jit, run_dir="run", **options)
+    fit.fit(data, epochs=6, max_steps=33)
+    fit = trainer(jit=jit, run_dir="run", **options)
+    fit.fit(data, epochs=6)
+    assert int(fit.optimizer.iterations) == 12
+    assert weight(fit.model) == approx(np.prod([1 - 0.2 / (n + 1) for n in range(12)]))
 
 
 def test_a_huge_gradient_that_does_no_harm_is_applied_and_later_steps_are_checked():

@@ -37,8 +37,8 @@ def test_the_argument_counts_updates_not_batches(jit, monkeypatch):
     monkeypatch.setattr(dispatch, "SECONDS_A_DISPATCH", 1000)
     fit = trainer(schedule=by_update(falling), accumulate=2, on_nan="skip", jit=jit)
     history = fit.fit([TOY, TOY, TOY, TOY, BAD, BAD, TOY, BAD, TOY], epochs=2)
-    assert weight(fit.model) == after(map(falling, range(8)))
-    assert history.history["learning_rate"] == approx([falling(3), falling(7)])
+    assert weight(fit.model) == after(map(falling, range(6)))
+    assert history.history["learning_rate"] == approx([falling(2), falling(5)])
 
 
 def test_it_needs_no_length_is_asked_for_no_later_update_and_resumes():

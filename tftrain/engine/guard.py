@@ -28,11 +28,18 @@ _ORDINARY_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
 _MAX_SQUARED_NORM, _MAX_RATE, _MIN_EPSILON = 1e20, 1e3, 1e-12
 
 
+class Tally(NamedTuple):
+    """What one step leaves for the next."""
+
+    bad_in_a_row: Any
+    in_group: Any  # The good batches that `accumulate` has collected since its last update.
+
+
 class Controls(NamedTuple):
     """What the loop tells one step. They are floats, which a GPU can use without waiting for the host."""
 
-    ends_group: Any
-    bad_in_a_row: Any
+    tally: Tally
+    group_size: Any
     patience: Any  # After this many bad batches in a row, the dispatch's other steps do nothing.
     rates: Sequence[Any]  # Of a per-step schedule.
 
@@ -56,13 +63,13 @@ class GuardedStep:
         changed = [compat.variable_name(named.get(id(v), v)) for v in (*self._checked, *self._updated)]
         return self._forward.probed + [f"the gradient of {n}" for n in names] + [f"the update of {n}" for n in changed]
 
-    def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Any, Any]:
-        """The step's record, the new count of bad batches in a row, and the predictions if they are kept."""
-        forward = self._forward
+    def __call__(self, leaves: Sequence[Any], counters: Counters, controls: Controls) -> tuple[Any, Tally, Any]:
+        """The step's record, the new tally, and the predictions if they are kept."""
+        forward, (bad_in_a_row, in_group) = self._forward, controls.tally
         if not forward.training:
             result = forward(leaves, counters)
-            return _record(result, GOOD, 0, 0), controls.bad_in_a_row, result["kept"]
-        alive = controls.bad_in_a_row < controls.patience
+            return _record(result, GOOD, 0, 0), controls.tally, result["kept"]
+        alive = bad_in_a_row < controls.patience
         rate = self._set_rates(controls.rates, alive)
         before = [variable.read_value() for variable in forward.written]
         result = forward(leaves, counters)
@@ -83,15 +90,14 @@ class GuardedStep:
             self._update(result, good, sound)
         self._how.undo(good, forward.written, before)
 
-        bad_in_a_row = tf.where(suspect | ~in_range, controls.patience, tf.where(good, 0.0, controls.bad_in_a_row + 1))
+        bad_in_a_row = tf.where(suspect | ~in_range, controls.patience, tf.where(good, 0.0, bad_in_a_row + 1))
         for updater in self._updaters:
             updater.loss_scale.adjust(good, self._all_sound(updater, sound))
-            if self._learner.accumulates:
-                ends_group = (controls.ends_group > 0) & (bad_in_a_row < controls.patience)
-                self._apply_accumulated(updater, ends_group)
+        if self._learner.accumulates:
+            in_group = self._end_group_if_full(in_group + tf.cast(good, tf.float32), controls.group_size)
         status = tf.where(good, GOOD, tf.where(suspect, SUSPECT, tf.where(alive, BAD, NOT_RUN)))
         finite = tf.math.is_finite(tf.concat([tf.cast(result["probes"], tf.float32), *sizes, written, updated], 0))
-        return _record(result, status, _first_false(finite), rate, alive), bad_in_a_row, []
+        return _record(result, status, _first_false(finite), rate, alive), Tally(bad_in_a_row, in_group), []
 
     def _set_rates(self, rates: Sequence[Any], alive: Tensor) -> Any:
         """Returns the run's rate."""
@@ -161,9 +167,13 @@ class GuardedStep:
         self._how.undo(good, sums, sums_before)
         return good, probes
 
-    def _apply_accumulated(self, updater: Updater, ends_group: Tensor) -> None:
-        touched = [*self._touched([updater]), *updater.accumulator.variables()]
-        self._when(ends_group & updater.accumulator.holds_any(), touched, updater.apply_accumulated)
+    def _end_group_if_full(self, in_group: Tensor, size: Tensor) -> Tensor:
+        """Returns the number of batches in the group that is open afterwards."""
+        is_full = in_group >= size
+        for updater in self._updaters:
+            touched = [*self._touched([updater]), *updater.accumulator.variables()]
+            self._when(is_full & updater.accumulator.holds_any(), touched, updater.apply_accumulated)
+        return tf.where(is_full, 0.0, in_group)
 
     @staticmethod
     def _touched(updaters: Sequence[Updater]) -> list[Any]:

@@ -126,7 +126,7 @@ class Runner:
         alone = dispatch._replace(
             steps=1,
             step=dispatch.step + index,
-            position=dispatch.position + index,
+            good_batches=dispatch.good_batches + len(good),
             rates=None if dispatch.rates is None else dispatch.rates[index:],
             bad_in_a_row=int(index - 1 - good[-1] if len(good) else dispatch.bad_in_a_row + index),
         )

@@ -16,10 +16,10 @@ from tftrain.data import batches
 from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk, capacity
 from tftrain.engine import guard, metrics, plan
 from tftrain.engine.forward import Counters, Forward
-from tftrain.engine.guard import Controls, GuardedStep
+from tftrain.engine.guard import Controls, GuardedStep, Tally
 from tftrain.engine.learner import Learner
 
-_RATES = 3  # The first column of the table that has one. Before it stand the other `Controls`.
+_RATES = 4  # The first column of the table that has one. Before it stand the other `Controls`.
 
 
 class Dispatch(NamedTuple):
@@ -28,7 +28,7 @@ class Dispatch(NamedTuple):
     steps: int
     epoch: int
     step: int
-    position: int = 0
+    good_batches: int = 0  # Of the epoch so far. `accumulate` makes its groups of these alone.
     rates: np.ndarray | None = None
     bad_in_a_row: int = 0
     patience: int = 1
@@ -48,17 +48,16 @@ class StepLoop:
         """A record for each step, and the results of the metrics."""
         if self._mode == plan.XLA_LOOP:
             chunk.pad()
-        stop, positions = start + dispatch.steps, dispatch.position + np.arange(1, dispatch.steps + 1)
+        stop, group_size = start + dispatch.steps, self._learner.objective.accumulate
+        in_group = dispatch.good_batches % group_size
         table = np.zeros((MAX_CHUNK_BATCHES, self._columns), np.float32)
-        table[start:stop, 0] = positions % self._learner.objective.accumulate == 0
-        table[:, 1:_RATES] = dispatch.bad_in_a_row, dispatch.patience
+        table[:, :_RATES] = dispatch.bad_in_a_row, in_group, group_size, dispatch.patience
         if dispatch.rates is not None:
             table[start:stop, _RATES : _RATES + dispatch.rates.shape[1]] = dispatch.rates[: dispatch.steps]
         updates = 0
         if self._by_update:
-            updates, factors = self._learner.rate.for_updates(
-                int(table[: stop - 1, 0].sum()) * self._forward.most_updates()
-            )
+            most_groups = (in_group + dispatch.steps - 1) // group_size  # That end before the last step.
+            updates, factors = self._learner.rate.for_updates(most_groups * self._forward.most_updates())
             table[: len(factors), -1] = factors
         bounds = np.array([start, stop, chunk.form.samples], np.int32)
         counters = np.array([dispatch.epoch, dispatch.step, updates], np.int64)
@@ -89,32 +88,33 @@ class StepLoop:
                 leaves = [tf.identity(leaf) if _is_int32(leaf) else leaf for leaf in leaves]
 
         by_update = table[:, -1] if self._by_update else None
+        first_tally = Tally(table[0, 0], table[0, 1])
 
-        def step_at(index: Tensor, trained: Tensor, bad_in_a_row: Tensor) -> Any:
+        def step_at(index: Tensor, trained: Tensor, tally: Tally) -> Any:
             batch, row = [leaf[index] if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves], table[index]
             if by_update is not None:
                 factor = tf.gather(by_update, compat.updates_done(self._learner.rate.optimizers[0]) - first_update)
                 row = tf.concat([row[:_RATES], row[_RATES:-1] * factor], 0)
-            return step([samples, *batch], epoch, trained, bad_in_a_row, row)
+            return step([samples, *batch], epoch, trained, tally, row)
 
-        def body(index: Tensor, trained: Tensor, bad_in_a_row: Tensor, records: Any) -> tuple[Any, ...]:
-            record, trained, bad_in_a_row, _ = step_at(index, trained, bad_in_a_row)
-            return index + 1, trained, bad_in_a_row, records.write(index - start, record)
+        def body(index: Tensor, trained: Tensor, tally: Tally, records: Any) -> tuple[Any, ...]:
+            record, trained, tally, _ = step_at(index, trained, tally)
+            return index + 1, trained, tally, records.write(index - start, record)
 
         if self._forward.keeps_predictions:  # They may be of any shape, so they leave after each step.
-            record, *_, kept = step_at(start, first_step, table[0, 1])
+            record, *_, kept = step_at(start, first_step, first_tally)
             return record[None], metrics.results(self._forward.metrics), kept
         rows = MAX_CHUNK_BATCHES if self._mode == plan.XLA_LOOP else stop - start
         empty = tf.TensorArray(tf.float64, rows, element_shape=[guard.VALUES + 2 * len(self._forward.columns)])
-        first = start, first_step, table[0, 1], empty
+        first = start, first_step, first_tally, empty
         records = tf.while_loop(lambda index, *_: index < stop, body, first, parallel_iterations=1)[-1]
         return records.stack(), metrics.results(self._forward.metrics), []
 
-    def _step(self, given: list[Any], epoch: Tensor, trained: Tensor, bad_in_a_row: Tensor, row: Tensor) -> Any:
-        (samples, *batch), (ends_group, _, patience, *rates) = given, tf.unstack(row)
-        controls = Controls(ends_group, bad_in_a_row, patience, rates)
-        record, bad_in_a_row, kept = self.guarded(batch, Counters(samples, epoch, trained), controls)
-        return record, trained + int(self._forward.training), bad_in_a_row, kept
+    def _step(self, given: list[Any], epoch: Tensor, trained: Tensor, tally: Tally, row: Tensor) -> Any:
+        (samples, *batch), (_, _, group_size, patience, *rates) = given, tf.unstack(row)
+        controls = Controls(tally, group_size, patience, rates)
+        record, tally, kept = self.guarded(batch, Counters(samples, epoch, trained), controls)
+        return record, trained + int(self._forward.training), tally, kept
 
 
 def _is_int32(value: object) -> bool:

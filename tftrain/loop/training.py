@@ -116,7 +116,7 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int, hooks: BatchH
     rates = rate.for_steps(run.epoch, range(position, position + steps), feed.length)
     bad_in_a_row = min(progress.bad_in_a_row, patience - 1)
     with run.changing():
-        dispatch = Dispatch(steps, run.epoch, step, position, rates, bad_in_a_row, patience)
+        dispatch = Dispatch(steps, run.epoch, step, position - progress.skipped, rates, bad_in_a_row, patience)
         records, results, forward = run.dispatcher.run("train", chunk, dispatch)
         done, bad_in_a_row = nonfinite.read_statuses(records, bad_in_a_row, patience)
         good = records[:done, guard.STATUS] == guard.GOOD
