@@ -29,6 +29,12 @@ def toy(w=1.0, **options):
     return keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False, kernel_initializer=start, **options)])
 
 
+def chain():
+    """Two such weights in a row, in the layers "a" and "b"."""
+    options = {"use_bias": False, "kernel_initializer": "ones"}
+    return keras.Sequential([keras.Input((1,)), *(layers.Dense(1, name=name, **options) for name in "ab")])
+
+
 def weight(model):
     return float(model.get_weights()[0].ravel()[0])
 

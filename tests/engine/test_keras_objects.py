@@ -6,7 +6,20 @@ import tensorflow as tf
 from pytest import approx
 
 import tftrain
-from tests.helpers import KERAS_3, TOY, assert_close, column, keras, keras_3_only, layers, sgd, toy, trainer, weight
+from tests.helpers import (
+    KERAS_3,
+    TOY,
+    assert_close,
+    chain,
+    column,
+    keras,
+    keras_3_only,
+    layers,
+    sgd,
+    toy,
+    trainer,
+    weight,
+)
 
 pytestmark = pytest.mark.core
 
@@ -250,11 +263,6 @@ def test_kerass_own_accumulation_with_its_own_schedule():
     assert weight(fit.model) == approx(weight(expected)) == approx(0.9 * 0.975)
 
 
-def chain():
-    options = {"use_bias": False, "kernel_initializer": "ones"}
-    return keras.Sequential([keras.Input((1,)), *(layers.Dense(1, name=name, **options) for name in "ab")])
-
-
 def test_a_keras_schedule_goes_on_when_the_first_layers_are_frozen():
     model, rates = chain(), []
     fit = trainer(model, optimizer=sgd(halving()))
@@ -273,20 +281,6 @@ def test_a_subclass_that_returns_a_scalar_is_scaled_by_the_mean_weight():
     fit = trainer(loss=Whole())
     assert fit.fit_one_epoch((column(1, 1), column(0, 0), np.array([1.0, 3.0])))["loss"] == approx(2)
     assert weight(fit.model) == approx(0.6)
-
-
-def test_the_twin_of_a_subclass_keeps_its_arguments():
-    class Damped(keras.optimizers.SGD):
-        def __init__(self, damping):
-            super().__init__(0.1)
-            self.damping = damping
-
-        def apply_gradients(self, pairs, **options):
-            return super().apply_gradients([(self.damping * g, v) for g, v in pairs], **options)
-
-    model = chain()
-    trainer(model, optimizer=Damped(0.5), freeze={"a": 1}).fit(TOY, epochs=2)
-    assert weight(model.layers[0]) == approx(1 - 0.1 * 0.81)
 
 
 def multi(by_function=False, **options):
@@ -416,16 +410,3 @@ def test_segmentation_with_void_labels_its_own_loss_and_a_repeated_dataset(form)
         tftrain.fit_one_epoch(model, Focal(2, 255), None, optimizer, epoch, 2, None, data, None, 3, verbose=0)
     assert_close(model, expected)
     assert model.history.history["loss"] == approx(losses)
-
-
-@pytest.mark.skipif(KERAS_3 or not hasattr(keras.optimizers.SGD, "compute_gradients"), reason="Keras 2.11 to 2.x")
-def test_an_optimizers_own_compute_gradients_is_named_as_bypassed():
-    class Centred(keras.optimizers.SGD):
-        def compute_gradients(self, *arguments, **options):
-            return [(g - tf.reduce_mean(g), v) for g, v in super().compute_gradients(*arguments, **options)]
-
-        def apply_gradients(self, pairs):
-            return super().apply_gradients(pairs)
-
-    with pytest.warns(UserWarning, match="Centred has its own compute_gradients"):
-        trainer(optimizer=Centred()).fit(TOY, epochs=1)

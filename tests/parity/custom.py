@@ -57,6 +57,21 @@ class UserOptimizer(keras.optimizers.Optimizer):
         variable.assign_sub(self.factor * tf.convert_to_tensor(self.learning_rate) * tf.tanh(total))
 
 
+class UserOptimizerWithGradients(UserOptimizer):
+    """Only Keras 2 asks an optimizer for the gradients."""
+
+    def compute_gradients(self, loss, var_list, tape=None):
+        return [
+            (tf.sin(self.factor * tf.convert_to_tensor(g)), v)
+            for g, v in super().compute_gradients(loss, var_list, tape)
+        ]
+
+
+class UserOptimizerWithMinimize(UserOptimizer):
+    def minimize(self, loss, var_list, tape=None):
+        super().minimize(loss, var_list[1:], tape)
+
+
 class UserSchedule(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, factor, power=1.0):
         self.factor, self.power = factor, power

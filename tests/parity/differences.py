@@ -293,7 +293,7 @@ class LateLayers(Allowance):
 
     def hold_back(self, layer, first_epoch):
         optimizer, late = self.model.optimizer, {id(variable) for variable in layer.trainable_variables}
-        own, apply = type(optimizer).from_config(optimizer.get_config()), optimizer.apply_gradients
+        own, apply = self.another(optimizer), optimizer.apply_gradients
 
         def apply_apart(pairs, **options):
             pairs = list(pairs)
@@ -302,6 +302,19 @@ class LateLayers(Allowance):
             return apply([pair for pair in pairs if id(pair[1]) not in late], **options)
 
         optimizer.apply_gradients = apply_apart
+
+    @staticmethod
+    def another(optimizer):
+        kind = type(optimizer)
+        return kind(optimizer.factor) if is_users(kind) else kind.from_config(optimizer.get_config())
+
+
+class OwnMinimize(Allowance):
+    """Puts Keras's own method in its place."""
+
+    def prepare(self, setup):
+        if not KERAS_3 and is_users(setup.optimizer.minimize):
+            setup.optimizer.minimize = functools.partial(keras.optimizers.Optimizer.minimize, setup.optimizer)
 
 
 class FiniteDataWithSteps(Allowance):
@@ -329,5 +342,6 @@ ALLOWANCES = {
     "Plain functions": PlainFunctions,
     "Flat metric lists": FlatMetricLists,
     "Late layers": LateLayers,
+    "An optimizer's own minimize": OwnMinimize,
     "Finite data with steps": FiniteDataWithSteps,
 }

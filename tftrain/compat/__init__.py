@@ -6,6 +6,7 @@ from tftrain.compat.compiling import (
     compilation, compiled_jit, compiled_settings, compiled_twin, show_in_compiled_metrics, steps_per_execution,
     trainable_as_compiled,
 )  # fmt: skip
+from tftrain.compat.gradients import computes_gradients, gradients_by, has_own_minimize
 from tftrain.compat.graphs import (
     autograph, dataset_stages, iterator_state, needs_xla_trace, ops_are_deterministic, set_iterator_state,
     shuffle_buffer_bytes, without_last_prefetch, written_handles, uses_onednn, undistributed,
@@ -23,15 +24,15 @@ from tftrain.compat.models import (
     variable_weights, weights_to_unfreeze, LOOKUPS, why_keras_avoids_xla,
 )  # fmt: skip
 from tftrain.compat.optimizers import (
-    apply_reduced, build_optimizer, clone_optimizer, copy_settings, gradient_overrides, count_step, inner_optimizer,
-    is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings, loss_scale_variables, member_for, members,
-    move_into_scope, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables, rate_source,
-    step_counter, unlisted_variables, unused_copy, optimizer_serial_number, first_rates, updating_with, adam_moments,
+    apply_reduced, count_step, inner_optimizer, is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings,
+    loss_scale_variables, member_for, members, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables,
+    rate_source, step_counter, unlisted_variables, optimizer_serial_number, first_rates, updating_with, adam_moments,
     updates_done,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed
 from tftrain.compat.rates import scaled_rates
+from tftrain.compat.twins import build_optimizer, clone_optimizer, copy_settings, move_into_scope, unused_copy
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,
     variable_name, write,

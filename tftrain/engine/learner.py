@@ -217,8 +217,11 @@ class Learner:
                 "Move what that does to the data into unpack=, and the rest into a callback or a Trainer subclass."
             )
         for optimizer in (updater.optimizer for updater in self.updaters.values()):
-            if names := " and ".join(compat.gradient_overrides(optimizer)):
-                warn(f"{type(optimizer).__name__} has its own {names}, but tftrain calls only its apply_gradients.")
+            if compat.has_own_minimize(optimizer) and not self.uses_models_step(training=True):
+                warn(
+                    f"{type(optimizer).__name__} has its own minimize, which tftrain does not call. "
+                    "Move what that does into compute_gradients or apply_gradients."
+                )
 
     def read_by_steps(self) -> list[Any]:
         return [self.steps, list(self.models.values()), self.loss and (self.loss.given, self.loss.weights)]

@@ -18,7 +18,8 @@ class LossScale:
         self._settings = compat.loss_scale_settings(optimizer)
         self.is_wrapped = self._settings is not None
         self.variables: Sequence[Any] = ()  # The scale and the steps since it changed, if it is dynamic.
-        replaced = [name for name in ("apply", "apply_gradients", "scale_loss") if hasattr(optimizer, name)]
+        methods = "apply", "apply_gradients", "compute_gradients", "scale_loss"
+        replaced = [name for name in methods if hasattr(optimizer, name)]
         if self._settings and not all(compat.is_stock(getattr(optimizer, name)) for name in replaced):
             raise ValueError(
                 f"{type(optimizer).__name__} changes how a LossScaleOptimizer works, and tftrain's guard takes "

@@ -158,6 +158,11 @@ class Steps:
         terms = context.terms_of(loss) if self._learner.accumulates and id(loss) not in context.slots else []
         alone = [[terms[0] if len(terms) == 1 else Term(loss, context.samples())]]
         for slot, terms in enumerate(context.slots.get(id(loss), alone)):
+            if slot and compat.computes_gradients(updater.optimizer):
+                raise ValueError(
+                    f"{type(updater.optimizer).__name__} computes the gradients of a whole loss itself, but "
+                    "accumulate= needs those of each term apart, because the terms of this loss count different things."
+                )
             gradients = _gradients(tape, [term.value for term in terms], variables, updater)
             in_order.hand_over(
                 self._learner, context, Update(updater, gradients, variables, terms[0].count, slot, when), now
@@ -304,7 +309,10 @@ def _gradients(tape: Any, losses: list[Any], variables: list[Variable], updater:
     for loss in losses:
         seed = _context().shard.weigh(tf.ones_like(loss) * tf.cast(1.0 if scale is None else scale, loss.dtype))
         seeds.append(seed / tf.cast(tf.size(loss), loss.dtype) if loss.shape.rank != 0 else seed)
-    gradients = tape.gradient(losses, [compat.tf_variable(v) for v in variables], output_gradients=seeds)
+    if compat.computes_gradients(updater.optimizer):
+        gradients = compat.gradients_by(updater.optimizer, tape, losses, seeds, variables)
+    else:
+        gradients = tape.gradient(losses, [compat.tf_variable(v) for v in variables], output_gradients=seeds)
     return [
         g if g is None or scale is None or is_state(variable) else map_values(g, lambda v: v / tf.cast(scale, v.dtype))
         for g, variable in zip(gradients, variables, strict=True)

@@ -116,6 +116,13 @@ def nan_in_a_batch():
     return setup
 
 
+def nan_in_a_group():
+    setup = stack((3,), options={"on_nan": "skip", "accumulate": 2})
+    setup.train = [(x[None], y[None]) for batch in setup.train for x, y in zip(*batch, strict=True)]
+    setup.train[1][1][0] = np.nan
+    return setup
+
+
 def two_outputs(loss, **rest):
     inputs = keras.Input((3,))
     model = keras.Model(inputs, [layers.Dense(2, name=name)(inputs) for name in "ab"])
@@ -139,6 +146,14 @@ def late_layer():
     return setup_with(optimizers.Adam(0.05), options={"freeze": {"head": 1}})
 
 
+def late_layer_of_a_subclass():
+    return setup_with(custom.UserOptimizer(0.5), options={"freeze": {"head": 1}})
+
+
+def own_minimize():
+    return setup_with(custom.UserOptimizerWithMinimize(0.5))
+
+
 def fewer_steps_than_batches():
     return setup_with(optimizers.SGD(0.1), steps=1)
 
@@ -157,17 +172,22 @@ SHOWN_BY = {
     "Sparse gradients": [repeated_rows],
     "Averaged weights": [averages],
     "Learning rate": [falling_rate],
-    "Non-finite batches": [nan_in_a_batch],
+    "Non-finite batches": [nan_in_a_batch, nan_in_a_group],
     "Plain functions": [function_of_all_outputs],
     "Flat metric lists": [flat_list],
-    "Late layers": [late_layer],
+    "Late layers": [late_layer, late_layer_of_a_subclass],
+    "An optimizer's own minimize": [own_minimize],
     "Finite data with steps": [fewer_steps_than_batches],
 }
 
 OF_TRAINER_ALONE = {"Plain functions", "Flat metric lists", "Finite data with steps"}
 
 # On this Keras, `Model.fit` does as tftrain does.
-SAME_HERE = {"Random layers on Keras 2"} if KERAS_3 else {"Shapes", "Masks in metrics", "Flat metric lists"}
+SAME_HERE = (
+    {"Random layers on Keras 2", "An optimizer's own minimize"}
+    if KERAS_3
+    else {"Shapes", "Masks in metrics", "Flat metric lists"}
+)
 
 
 def pack(cases):

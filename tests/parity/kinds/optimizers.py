@@ -20,6 +20,7 @@ def optimizer_cases():
     if not KERAS_3:
         legacy = keras.optimizers.legacy
         found |= {f"legacy.{each.__name__}": each for each in subjects.classes(legacy, legacy.Optimizer)}
+        found["UserOptimizerWithGradients"] = custom.UserOptimizerWithGradients
     return [case for name, subject in found.items() for case in subjects.cases_of(subject, name)]
 
 
