@@ -108,7 +108,27 @@ def test_a_skipped_batch_takes_no_place_in_a_group(jit):
     fit = trainer(jit=jit, run_dir="run", **options)
     fit.fit(data, epochs=6)
     assert int(fit.optimizer.iterations) == 12
+    assert fit.history.history["learning_rate"] == approx([0.1 / updates for updates in range(2, 13, 2)])
     assert weight(fit.model) == approx(np.prod([1 - 0.2 / (n + 1) for n in range(12)]))
+
+
+@pytest.mark.core
+def test_a_variable_that_is_assigned_and_never_read_is_put_back():
+    """So are the metrics of Keras 2 under mixed precision."""
+    total = tf.Variable(0.0, trainable=False)
+
+    def loss(y, prediction):
+        total.assign_add(tf.reduce_sum(y), read_value=False)
+        return tf.square(y - prediction)
+
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    try:
+        metric = keras.metrics.MeanAbsoluteError(name="mae")
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    fit = trainer(loss=loss, metrics=[metric], on_nan="skip")
+    assert fit.fit_one_epoch([(column(1), column(y)) for y in (np.nan, 3)])["mae"] == 2
+    assert total.numpy() == 3
 
 
 def test_a_huge_gradient_that_does_no_harm_is_applied_and_later_steps_are_checked():

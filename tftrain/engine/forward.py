@@ -74,11 +74,7 @@ class Forward:
             traced = tf.function(self._run, autograph=False, jit_compile=xla or None)
             self._function = traced.get_concrete_function(self.specs, _COUNTERS)
             self.graph = self._function.graph
-            # Older optimizers use bare handles, so the function does not list their variables.
-            used = [*self._function.variables, *self._optimizer_variables()]
-            by_handle = {id(c.handle): c for variable in used for c in compat.copies(variable)}
-            self.variables = list(by_handle.values())
-            self.written = [by_handle[id(h)] for h in compat.written_handles(self.graph) if id(h) in by_handle]
+            self._find_variables()
             self.running = self._running_values()
         self._logged.clear()
         self._sort_metrics()
@@ -109,6 +105,25 @@ class Forward:
         if within_epoch and self.python_metrics:
             return f"what {', '.join(self.python_metrics)} may have collected in Python in this epoch was not saved"
         return None
+
+    def _find_variables(self) -> None:
+        """The function lists none that it assigns without reading, nor those that an older optimizer uses by handle."""
+
+        def by_handle(variables: list[Any]) -> dict[int, Any]:
+            return {id(c.handle): c for variable in variables for c in compat.copies(variable)}
+
+        used = by_handle([*self._function.variables, *self._optimizer_variables()])
+        written = list(map(id, compat.written_handles(self.graph)))
+        known = used if used.keys() >= set(written) else by_handle(self._within_reach()) | used
+        self.written = [known[handle] for handle in written if handle in known]
+        self.variables = unique([*used.values(), *self.written])
+
+    def _within_reach(self) -> list[Any]:
+        """All the variables that a step could change."""
+        learner = self._learner
+        found = [*learner.weights(), *self._optimizer_variables(), *learner.random_states()]
+        found += [*learner.metric_variables(), *watch.reachable_variables(learner.read_by_steps())]
+        return unique(map(compat.tf_variable, found))
 
     def _sort_metrics(self) -> None:
         """Into those whose result the compiled loop computes, and those that may have collected rows in Python."""
@@ -312,14 +327,8 @@ class Forward:
 
     def _dry_run(self, batch: Batch) -> list[Any]:
         learner = self._learner
-
-        def changeable() -> list[Any]:
-            found = [*learner.weights(), *self._optimizer_variables(), *learner.random_states()]
-            found += [*learner.metric_variables(), *watch.reachable_variables(learner.read_by_steps())]
-            return unique(map(compat.tf_variable, found))
-
         updated = [compat.tf_variable(v) for u in learner.updaters.values() for v in u.variables_so_far()]
-        before = {id(variable): variable.read_value() for variable in (*changeable(), *updated)}
+        before = {id(variable): variable.read_value() for variable in (*self._within_reach(), *updated)}
 
         def note_first_value(create: Callable[..., Any], **options: Any) -> Any:
             variable = create(**options)
@@ -341,9 +350,9 @@ class Forward:
         # Validation undoes what it has written, which must not include a weight that only its callbacks assign.
         trained = () if self.training else map(compat.tf_variable, learner.model.trainable_weights)
         spared = {id(variable) for variable in trained if np.array_equal(variable, before.get(id(variable), ()))}
-        for variable in changeable():
+        for variable in self._within_reach():
             variable.assign(before.get(id(variable), tf.zeros_like(variable)))
-        return [variable for variable in changeable() if id(variable) not in spared]
+        return [variable for variable in self._within_reach() if id(variable) not in spared]
 
 
 def _spec(value: Any) -> Any:

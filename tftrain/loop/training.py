@@ -123,7 +123,7 @@ def _run_steps(run: OpenRun, feed: Feed, chunk: Chunk, steps: int, hooks: BatchH
         progress.means.add(forward, records[:done][good], chunk.form.samples, results)
         if every := _steps_a_point(run):
             progress.window.add(forward, records[:done][good], chunk.form.samples, {})
-        progress.count_steps(done, done - int(good.sum()), bad_in_a_row, records[:done, guard.RATE].tolist())
+        progress.count_steps(good.tolist(), bad_in_a_row, records[:done, guard.RATE].tolist())
         rate.steps_ran(run.epoch, position + min(done, len(records) - 1), feed.length)
         feed.advance(chunk, done)
         if ends_window := every and done and progress.step % every == 0:

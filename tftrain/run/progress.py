@@ -78,10 +78,13 @@ class Progress:
     def begin_epoch(self, batch_size: int, shuffle: bool | str) -> None:
         self.begun, self.order = True, (batch_size, shuffle)
 
-    def count_steps(self, steps: int, skipped: int, bad_in_a_row: int, rates: list[float]) -> None:
-        """`rates` are NaN if there is no optimizer."""
-        self.step, self.position, self.skipped = self.step + steps, self.position + steps, self.skipped + skipped
-        self.bad_in_a_row, self.rate = bad_in_a_row, rates[-1] if rates and not math.isnan(rates[-1]) else self.rate
+    def count_steps(self, good: list[bool], bad_in_a_row: int, rates: list[float]) -> None:
+        """`rates` are NaN if there is no optimizer. A skipped step's stands only for want of another."""
+        self.step, self.position = self.step + len(good), self.position + len(good)
+        self.skipped, self.bad_in_a_row = self.skipped + good.count(False), bad_in_a_row
+        for is_good, rate in zip(good, rates, strict=True):
+            if (is_good or self.rate is None) and not math.isnan(rate):
+                self.rate = rate
 
     def end_window(self) -> dict[str, float]:
         logs, self.window = self.window.result(), Means()
