@@ -179,4 +179,5 @@ def test_a_deliberate_difference_is_no_finding(name):
             fit = tftrain.Trainer(setup.model, jit=False)
         else:
             fit = trainer(setup.model, setup.loss, setup.optimizer, metrics=setup.metrics, **setup.options)
-        assert [finding for finding in check(fit, setup.train) if finding.kind == "keras"] == []
+        found = [finding for finding in check(fit, setup.train) if finding.kind == "keras"]
+        assert len(found) == compat.has_own_minimize(setup.optimizer)  # Its user has to learn whether it matters.

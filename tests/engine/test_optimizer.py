@@ -85,6 +85,13 @@ def test_mixed_float16_gets_loss_scaling_and_an_overflow_is_no_fault(jit):
     assert weight(fit.model) == approx(0.8, abs=0.01)
 
 
+def test_a_second_trainer_scales_the_loss_for_the_same_optimizer():
+    model, optimizer = toy(0.5, dtype="mixed_float16"), sgd()
+    for _ in range(2):
+        trainer(model, optimizer=optimizer).fit_one_epoch(TOY)
+    assert weight(model) == approx(0.32, abs=0.01)
+
+
 def test_mixed_bfloat16():
     fit = trainer(toy(dtype="mixed_bfloat16"), run_dir="run", jit="auto")
     assert fit.fit_one_epoch(TOY)["loss"] == 1

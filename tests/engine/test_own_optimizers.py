@@ -1,5 +1,7 @@
 """A user's subclass of an optimizer: its copy for layers that start late, and its own backward pass on Keras 2."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -38,8 +40,11 @@ class Momentum(keras.optimizers.Optimizer):
         keras.optimizers.Optimizer.build(self, variables)
         self.sums = [self.add_variable_from_reference(variable, "sum") for variable in variables]
 
+    def place(self, variable):
+        return self._get_variable_index(variable) if KERAS_3 else self._index_dict[self._var_key(variable)]
+
     def update_step(self, gradient, variable, learning_rate=None):
-        total = self.sums[self._get_variable_index(variable) if KERAS_3 else self._index_dict[self._var_key(variable)]]
+        total = self.sums[self.place(variable)]
         total.assign(0.5 * total + gradient)
         variable.assign_sub(0.1 * total)
 
@@ -85,26 +90,86 @@ class ByAList(Momentum):
             self.make_slots(variables)
 
 
+class Box:
+    def __init__(self):
+        self.state, self.fading = {"sums": []}, 0.5
+
+
+class InAHelper(Momentum):
+    def __init__(self, box=None):
+        super().__init__()
+        self.box = box or Box()
+
+    def build(self, variables):
+        if not self.box.state["sums"]:
+            super().build(variables)
+            self.box.state["sums"] += [self.add_variable_from_reference(variable, "sum") for variable in variables]
+
+    def update_step(self, gradient, variable, learning_rate=None):
+        total = self.box.state["sums"][self.place(variable)]
+        total.assign(self.box.fading * total + gradient)
+        variable.assign_sub(0.1 * total)
+
+
+class ByAMethod(ByItsSlots):
+    def __init__(self):
+        super().__init__()
+        self.update_step = functools.partial(super().update_step)
+
+
+def patched_on_the_instance(wrap=lambda function: function):
+    optimizer = ByItsSlots()
+    step = optimizer.update_step
+    optimizer.update_step = wrap(lambda *arguments: step(*arguments))
+    return optimizer
+
+
+def with_a_compiled_method():
+    return patched_on_the_instance(tf.function)
+
+
 def after_a_late_start():
     """The weights of `chain()` after a step of "b" alone and one of both."""
     return approx([1 - 0.1 * 2 * 0.8**2, 0.8 - 0.1 * (0.5 * 2 + 2 * 0.8)])
 
 
 @new_optimizers
-@pytest.mark.parametrize("kind", [ByItsSlots, AfterItsBase, ByNone, ByAFlag, ByAList])
-def test_a_late_layer_gets_slots_however_build_tells_that_it_has_run(kind):
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ByItsSlots,
+        AfterItsBase,
+        ByNone,
+        ByAFlag,
+        ByAList,
+        InAHelper,
+        ByAMethod,
+        patched_on_the_instance,
+        *[with_a_compiled_method] * (not KERAS_3),  # No tf.function takes a variable of Keras 3.
+    ],
+)
+def test_a_late_layer_gets_slots_of_its_own(kind):
     fit = trainer(chain(), optimizer=kind(), freeze={"a": 1})
     fit.fit(TOY, epochs=2)
     assert list(map(weight, fit.model.layers)) == after_a_late_start()
 
 
 @new_optimizers
-def test_the_diagnostics_copy_a_used_one():
-    fit = trainer(chain(), optimizer=ByAFlag(), freeze={"a": 1})
-    fit.fit(TOY, epochs=1)
-    assert tftrain.find_lr(fit, TOY, steps=20).suggestion > 0
-    fit.fit(TOY, epochs=2)
+def test_the_diagnostics_leave_an_unused_and_a_used_one_as_they_are():
+    fit = trainer(chain(), optimizer=InAHelper(), freeze={"a": 1})
+    for epochs in (1, 2):
+        assert tftrain.find_lr(fit, TOY, steps=20).suggestion > 0
+        fit.fit(TOY, epochs=epochs)
     assert list(map(weight, fit.model.layers)) == after_a_late_start()
+
+
+@new_optimizers
+def test_a_twin_follows_a_number_in_a_helper():
+    fit = trainer(chain(), optimizer=InAHelper(box := Box()), freeze={"a": 1})
+    fit.fit(TOY, epochs=2)
+    (a, b), box.fading = map(weight, fit.model.layers), 0.0
+    fit.fit(TOY, epochs=3)
+    assert list(map(weight, fit.model.layers)) == approx([a * (1 - 0.2 * b * b), b * (1 - 0.2 * a * a)])
 
 
 @new_optimizers
@@ -139,10 +204,10 @@ def test_one_that_keras_has_built_is_copied_without_its_slots():
 
 
 @new_optimizers
-@pytest.mark.parametrize("kind", [AfterItsBase, ByNone, ByAFlag])
+@pytest.mark.parametrize("kind", [AfterItsBase, ByNone, ByAFlag, InAHelper])
 def test_one_that_keras_has_built_is_named_if_that_is_not_enough(kind):
     fit = used_by_keras(kind())
-    with pytest.raises(ValueError, match=f"unused copy of {kind.__name__}.*sums.*Pass a new one"):
+    with pytest.raises(ValueError, match=f"unused copy of {kind.__name__}.*Pass a new one"):
         fit.fit(TOY, epochs=1)
     assert list(map(weight, fit.model.layers)) == approx([1, 0.8])
 

@@ -11,6 +11,7 @@ from pytest import approx
 import tftrain
 from tests.gpu import simulator
 from tests.helpers import (
+    KERAS_3,
     SPARSE,
     TOY,
     assert_close,
@@ -194,3 +195,20 @@ def test_a_shard_of_ignored_labels():
     fit = trainer(model, keras.losses.SparseCategoricalCrossentropy(True, ignore_class=255), sgd(1.0))
     logs = fit.fit_one_epoch((np.ones((4, 1)), np.array([255, 255, 255, 1])), shuffle=False)
     assert (logs["loss"], weight(model)) == approx((np.log(2), -0.5))
+
+
+@pytest.mark.core
+def test_a_compiled_float16_model_and_its_diagnostics():
+    """Keras 2 lets only one `LossScaleOptimizer` wrap an optimizer."""
+
+    def compiled():
+        model = toy(dtype="mixed_float16")
+        fixed = {} if KERAS_3 else {"dynamic": False}
+        model.compile(keras.mixed_precision.LossScaleOptimizer(sgd(), initial_scale=4, **fixed), "mse")
+        return model
+
+    fit = tftrain.Trainer(model := on(2, compiled), verbose=0)
+    fit.fit(TOY, epochs=1)
+    assert weight(model) == approx(0.8, abs=0.01)
+    assert KERAS_3 or not model.optimizer.dynamic
+    assert tftrain.find_lr(fit, TOY, steps=20).suggestion > 0

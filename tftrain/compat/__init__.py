@@ -27,7 +27,7 @@ from tftrain.compat.optimizers import (
     apply_reduced, count_step, inner_optimizer, is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings,
     loss_scale_variables, member_for, members, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables,
     rate_source, step_counter, unlisted_variables, optimizer_serial_number, first_rates, updating_with, adam_moments,
-    updates_done,
+    updates_done, with_loss_scale,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import random_states, seed_state, shift_seeds, tf_seed

@@ -2,23 +2,27 @@
 
 import contextlib
 import gc
+import inspect
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.trackable.autotrackable import AutoTrackable
 
 from tftrain.compat.patching import patched
 from tftrain.compat.types import Optimizer, Tensor, Variable
 from tftrain.compat.variables import copies, is_variable, read, serial_number, write
 from tftrain.compat.version import KERAS_3, is_stock, keras
+from tftrain.support import holdings
 
 MULTI = getattr(keras.optimizers, "MultiOptimizer", ())
 # What an optimizer's base class keeps of its use. All its other attributes are settings.
 _STATE = """built _built _lock _tracker _variables _iterations _distribution_strategy _tracked _learning_rate _hyper
 _current_learning_rate _trainable_variables _trainable_variables_indices _hypers_created _slots _slot_names _weights
-_deferred_slot_restorations _index_dict _sharded_variable_builders _tftrain""".split()  # noqa: SIM905
+_deferred_slot_restorations _index_dict _sharded_variable_builders _tftrain
+_is_wrapped_by_loss_scale_optimizer""".split()  # noqa: SIM905
 
 
 def is_optimizer(value: Any) -> bool:
@@ -92,20 +96,35 @@ def optimizer_variables(optimizer: Optimizer) -> list[Any]:
 
 def unlisted_variables(optimizer: Optimizer) -> list[Any]:
     """Those that a subclass holds but does not list, such as the slots of an optimizer that it wraps."""
-    found = []
-    for value in leaves(settings_of(optimizer)):
-        if is_optimizer(value):
-            found += [*optimizer_variables(value), *unlisted_variables(value)]
-        elif is_variable(value):
-            found.append(value)
     listed = set(map(id, optimizer_variables(optimizer)))
-    return [variable for variable in found if id(variable) not in listed]
+    return [part for part in all_parts(optimizer) if is_variable(part) and id(part) not in listed]
 
 
-def leaves(value: object) -> list[Any]:
-    """`tf.nest` would sort a dict's keys, which may be variables."""
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else None
-    return [value] if items is None else [leaf for item in items for leaf in leaves(item)]
+def all_parts(optimizer: Optimizer) -> list[Any]:
+    """The optimizer, those within it, and the variables of all."""
+
+    def parts(value: Any) -> holdings.Contents:
+        return dict(enumerate([*optimizer_variables(value), *own_parts(value)])) if is_keras_optimizer(value) else {}
+
+    return [part for part, _ in holdings.reach(optimizer, parts).values()]
+
+
+def own_parts(optimizer: Optimizer) -> list[Any]:
+    """The variables and optimizers in its attributes. Those within a closure or a given object are somebody else's."""
+    given = given_objects(optimizer)
+
+    def held(value: Any) -> holdings.Contents:
+        return {} if inspect.isfunction(value) or id(value) in given else holdings.contents(value)
+
+    found = (value for value, _ in holdings.reach(settings_of(optimizer), held).values() if value is not optimizer)
+    return [value for value in found if is_variable(value) or is_keras_optimizer(value)]
+
+
+def given_objects(optimizer: Optimizer) -> set[int]:
+    """The `id` of each variable and plain object that it keeps under the name of a constructor's argument."""
+    arguments = inspect.signature(type(optimizer).__init__).parameters
+    kept = [value for name, value in settings_of(optimizer).items() if name.lstrip("_") in arguments]
+    return {id(value) for value in kept if is_variable(value) or holdings.is_plain_object(value)}
 
 
 def step_counter(optimizer: Optimizer) -> Any:
@@ -193,6 +212,15 @@ def no_aggregation(optimizers: Sequence[Optimizer]) -> Iterator[None]:
             patches.enter_context(patched(optimizer, _all_reduce_sum_gradients=list))
             patches.enter_context(no_aggregation([held for held in vars(optimizer).values() if is_optimizer(held)]))
         yield
+
+
+def with_loss_scale(optimizer: Optimizer, like: Optimizer | None = None) -> Any:
+    """A new `LossScaleOptimizer` around it, with the default settings or those of another."""
+    if not KERAS_3:  # It allows only one, because the optimizer's `tf.train.Checkpoint` has one place for a scale.
+        vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", None)
+        AutoTrackable._delete_tracking(optimizer, "loss_scale")
+    names = () if like is None else ("initial_scale", "dynamic_growth_steps", *["dynamic"] * (not KERAS_3))
+    return keras.mixed_precision.LossScaleOptimizer(optimizer, **{name: getattr(like, name) for name in names})
 
 
 def loss_scale_settings(optimizer: Optimizer) -> tuple[float, int | None] | None:

@@ -1,163 +1,204 @@
-"""Unused copies of an optimizer, and the record of its `build` that lets them be made."""
+"""Unused copies of an optimizer.
+
+`from_config` would lose what `get_config` leaves out, such as a subclass's arguments. So a twin gets a copy of all that
+the optimizer holds, as it was before `build`: a subclass may keep its slots anywhere, and tell by anything that it is
+built.
+"""
 
 import contextlib
-import inspect
+import functools
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tftrain.compat.optimizers import (
-    MULTI,
-    base_class,
-    inner_optimizer,
-    is_keras_optimizer,
-    is_legacy,
-    is_optimizer,
-    leaves,
-    members,
-    optimizer_is_built,
-    rate_source,
-    settings_of,
-    step_counter,
-)
+from tftrain.compat import optimizers
+from tftrain.compat.optimizers import MULTI, inner_optimizer, is_keras_optimizer, is_legacy, optimizer_is_built
 from tftrain.compat.types import Optimizer, Variable
 from tftrain.compat.variables import is_variable, read, write
-from tftrain.compat.version import KERAS_3, is_stock, keras
+from tftrain.compat.version import KERAS_3, is_stock
+from tftrain.support import holdings
+from tftrain.support.holdings import Contents
 from tftrain.support.notes import notes
 
-_PLAIN = (bool, int, float, type(None))
+_CLIPPING = "_clipnorm_fn", "_clipvalue_fn", "_global_clipnorm_fn"  # A legacy optimizer makes them of its numbers.
+_TF_FUNCTION = tf.types.experimental.GenericFunction
+
+
+class _Built(NamedTuple):
+    """What `build` has done to the optimizer, or to one thing that it holds."""
+
+    holder: Any
+    before: Contents
+    made: Contents
 
 
 def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     with contextlib.ExitStack() as records:
-        for part in _parts(optimizer):
+        for part in filter(is_keras_optimizer, optimizers.all_parts(optimizer)):
             if not isinstance(part, MULTI) and not optimizer_is_built(part):
-                records.enter_context(_noting_changes(part))
+                records.enter_context(_noting_build(part))
         if is_legacy(optimizer):
             optimizer._create_all_weights(variables)
+        elif notes(optimizer, keep=False).emptied and not is_stock(type(optimizer).build):
+            _build_with_emptied_slots(optimizer, list(variables))
         else:
             optimizer.build(list(variables))
-            _insist_on_slots(optimizer, variables)
 
 
-def _parts(optimizer: Optimizer) -> list[Any]:
-    """With the optimizers that it holds, which its `build` may build."""
-    held = filter(is_keras_optimizer, leaves(settings_of(optimizer)))
-    return [optimizer, *(part for inner in held for part in _parts(inner))]
-
-
-@contextlib.contextmanager
-def _noting_changes(optimizer: Optimizer) -> Iterator[None]:
-    """A subclass may tell by any attribute whether it is built, so a copy has to be without all that `build` did."""
-    before = settings_of(optimizer)
-    lists = {name: list(value) for name, value in before.items() if isinstance(value, list)}
-    copies = lists | {name: dict(value) for name, value in before.items() if isinstance(value, dict)}
-    yield
-
-    def is_changed(name: str, value: Any) -> bool:
-        return name not in before or value is not before[name] or (name in copies and len(value) != len(copies[name]))
-
-    record = notes(optimizer)
-    record.after_build = {name: value for name, value in settings_of(optimizer).items() if is_changed(name, value)}
-    record.before_build = {name: value for name, value in (before | copies).items() if name in record.after_build}
-
-
-def _made_by_build(optimizer: Optimizer) -> set[str]:
-    """An attribute that has been given another value since is a setting from then on."""
-    made = notes(optimizer, keep=False).after_build or {}
-    for name, then in list(made.items()):
-        now = vars(optimizer).get(name)
-        if not (now is then or (isinstance(now, _PLAIN) and isinstance(then, _PLAIN) and now == then)):
-            del made[name]
-    return set(made)
-
-
-def _insist_on_slots(twin: Optimizer, variables: Sequence[Variable]) -> None:
-    """For the copy of an optimizer that Keras has built, of which there is no record."""
-    emptied = notes(twin, keep=False).emptied_slots
-    if not emptied or is_stock(type(twin).build):
-        return
-    if not optimizer_is_built(twin):  # Its `build` may have asked whether they exist.
-        for name in emptied:
-            del vars(twin)[name]
-        with contextlib.suppress(AttributeError):
-            twin.build(list(variables))
-    if not optimizer_is_built(twin) or any(vars(twin).get(name) == [] for name in emptied):
-        raise ValueError(
-            f"Layers that start to train late, and the diagnostics, need an unused copy of {type(twin).__name__}. "
-            f"Keras has built this one, and in a copy its build does not make {' and '.join(emptied)} anew. "
-            f"Pass a new one, or let build go by `{'built' if KERAS_3 else '_built'}`."
-        )
+def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:
+    """Unless `same_rate`, its rate is a variable to be set. `copies` has what stands for an object, by its `id`."""
+    twin, copies, record = _bare(optimizer, same_rate), dict(copies or {}), notes(optimizer, keep=False).built
+    copies.setdefault(id(optimizer), twin)
+    graph, emptied = _unused_holdings(optimizer)
+    given = optimizers.given_objects(optimizer)  # A variable among them is the user's to change.
+    for part in optimizers.own_parts(optimizer):
+        if id(part) in graph and id(part) not in copies and id(part) not in given:
+            if is_keras_optimizer(part):
+                copies[id(part)] = clone_optimizer(part, same_rate or not isinstance(optimizer, MULTI), copies)
+            elif not part.trainable:
+                copies[id(part)] = tf.Variable(read(part), trainable=False)
+    for function in (value for value, _ in graph.values() if isinstance(value, _TF_FUNCTION)):
+        copies[id(function)] = tf.function(holdings.copied(graph[id(function)][1][0], graph, copies))
+    vars(twin).update({name: holdings.copied(value, graph, copies) for name, value in graph[id(optimizer)][1].items()})
+    if isinstance(optimizer, MULTI):
+        twin._optimizer_map = functools.partial(_twin_of_member, optimizer, copies)
+    mutable = [value for value, _ in graph.values() if holdings.is_mutable(value)]
+    notes(twin).copied = [(value, copies[id(value)]) for value in mutable if id(value) not in map(id, emptied)]
+    notes(twin).emptied = [copies[id(slots)] for slots in emptied] if record is None else []
+    return twin
 
 
 def copy_settings(optimizer: Optimizer, twin: Any) -> None:
     """Numbers such as `weight_decay`, which may have changed since the twin was made."""
-    clipping = ("_clipnorm_fn", "_clipvalue_fn", "_global_clipnorm_fn")  # A legacy one makes them of its numbers.
-    its_own = _made_by_build(optimizer)  # Such as a count of its variables.
-    for name, value in settings_of(optimizer).items():
-        if (isinstance(value, _PLAIN) or name in clipping) and name not in its_own:
-            vars(twin)[name] = value
-
-
-def clone_optimizer(optimizer: Optimizer, same_rate: bool = False) -> Any:
-    """An unused optimizer with the same settings. Unless `same_rate`, its rate is a variable to be set.
-
-    `from_config` would lose what `get_config` leaves out, such as a subclass's arguments.
-    """
-    rate = rate_source(optimizer) if same_rate and not isinstance(optimizer, MULTI) else 1.0
-    rate = rate if callable(rate) or isinstance(rate, float) else float(read(rate))
-    twin = object.__new__(type(optimizer))
-    base_class(type(optimizer)).__init__(twin, name="twin", **({"learning_rate": rate} if KERAS_3 else {}))
-    if is_legacy(optimizer):
-        twin._hyper.update(optimizer._hyper, learning_rate=rate)
-    elif not KERAS_3:
-        twin._learning_rate = twin._build_learning_rate(rate)
-    clones: dict[int, Any] = {}
-
-    def unused(value: Any) -> Any:
-        if is_optimizer(value):
-            return clones.get(id(value)) or clones.setdefault(id(value), clone_optimizer(value, True))
-        if is_variable(value) and not value.trainable:
-            return tf.Variable(read(value), trainable=False)
-        if _holds_slots(value):
-            return [] if isinstance(value, list) else {}  # `build` makes them anew.
-        if isinstance(value, (list, dict)):
-            return list(map(unused, value)) if isinstance(value, list) else dict(value)
-        return value
-
-    record, made = notes(optimizer, keep=False), _made_by_build(optimizer)
-    settings = {name: value for name, value in settings_of(optimizer).items() if name not in made}
-    settings |= {name: value for name, value in record.before_build.items() if name in made}
-    if record.after_build is None and optimizer_is_built(optimizer):
-        notes(twin).emptied_slots = [name for name, value in settings.items() if _holds_slots(value)]
-    if isinstance(optimizer, MULTI):
-        clones.update({id(member): clone_optimizer(member, same_rate) for member in optimizer.optimizers})
-        settings["_optimizer_map"] = lambda variable: unused(optimizer._optimizer_map(variable))
-    arguments = inspect.signature(type(optimizer).__init__).parameters  # A variable among them is the user's to change.
-    vars(twin).update({name: v if name in arguments and is_variable(v) else unused(v) for name, v in settings.items()})
-    return twin
-
-
-def _holds_slots(value: object) -> bool:
-    return isinstance(value, (list, Mapping)) and any(is_variable(v) and not v.trainable for v in leaves(value))
+    for holder, its_copy in [(optimizer, twin), *notes(twin).copied]:
+        now = _held(optimizer, holder)
+        its_own = _made_by_build(optimizer, holder)  # Such as a count of its variables.
+        for key, value in now.items():
+            if (_is_setting(value) or (isinstance(key, str) and key in _CLIPPING)) and key not in its_own:
+                holdings.put(its_copy, key, value)
 
 
 def unused_copy(optimizer: Optimizer, same_rate: bool = True) -> Any:
     """Within a `LossScaleOptimizer` if it is."""
     twin = clone_optimizer(inner_optimizer(optimizer), same_rate)
-    return twin if inner_optimizer(optimizer) is optimizer else keras.mixed_precision.LossScaleOptimizer(twin)
+    return twin if inner_optimizer(optimizer) is optimizer else optimizers.with_loss_scale(twin, like=optimizer)
 
 
 def move_into_scope(optimizer: Optimizer) -> None:
     """Make an unused optimizer's variables anew in the current scope. The user's references stay valid."""
     inner = inner_optimizer(optimizer)
-    for part in {id(part): part for part in (inner, *members(inner))}.values():
-        twin = clone_optimizer(part, same_rate=True)
+    parts = {id(part): part for part in (inner, *optimizers.members(inner))}
+    for part in parts.values():
+        twin, moving = clone_optimizer(part, True, parts), set(map(id, optimizers.own_parts(part))) - parts.keys()
         if not is_legacy(part):
-            write(step_counter(twin), read(step_counter(part)))
-        fresh = vars(twin)
-        vars(part).update({name: v for name, v in fresh.items() if name not in ("_optimizer_map", "_inner_optimizers")})
+            write(optimizers.step_counter(twin), read(optimizers.step_counter(part)))
+        staying = [name for name, v in optimizers.settings_of(part).items() if moving.isdisjoint(holdings.reach(v))]
+        vars(part).update({name: v for name, v in vars(twin).items() if name not in (*staying, "_tftrain")})
     if inner is not optimizer:
-        settings = {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
-        vars(optimizer).update(vars(type(optimizer)(inner, **settings)))
+        vars(optimizer).update(vars(optimizers.with_loss_scale(inner, like=optimizer)))
+
+
+def _bare(optimizer: Optimizer, same_rate: bool) -> Any:
+    """One of the same class, with only what Keras's base class sets up."""
+    rate = optimizers.rate_source(optimizer) if same_rate and not isinstance(optimizer, MULTI) else 1.0
+    rate = rate if callable(rate) or isinstance(rate, float) else float(read(rate))
+    twin = object.__new__(type(optimizer))
+    optimizers.base_class(type(optimizer)).__init__(twin, name="twin", **({"learning_rate": rate} if KERAS_3 else {}))
+    if is_legacy(optimizer):
+        twin._hyper.update(optimizer._hyper, learning_rate=rate)
+    elif not KERAS_3:
+        twin._learning_rate = twin._build_learning_rate(rate)
+    return twin
+
+
+def _twin_of_member(multi: Optimizer, copies: dict[int, Any], variable: Variable) -> Any:
+    member = multi._optimizer_map(variable)
+    if is_keras_optimizer(member) and id(member) not in copies:
+        copies[id(member)] = clone_optimizer(member, True)
+    return copies.get(id(member), member)
+
+
+def _held(optimizer: Optimizer, value: Any) -> Contents:
+    if value is optimizer:
+        return {name: v for name, v in optimizers.settings_of(optimizer).items() if name != "_optimizer_map"}
+    return {0: value.python_function} if isinstance(value, _TF_FUNCTION) else holdings.contents(value)
+
+
+@contextlib.contextmanager
+def _noting_build(optimizer: Optimizer) -> Iterator[None]:
+    """Variables that were there before are noted too, so that they are not taken for slots."""
+    graph = holdings.reach(optimizer, functools.partial(_held, optimizer))
+    with_variables = {key for key, (holder, _) in graph.items() if _holds_slots(holder)}
+    yield
+    notes(optimizer).built = record = []
+    for holder, before in graph.values():
+        made = {key: v for key, v in _held(optimizer, holder).items() if key not in before or v is not before[key]}
+        if made or id(holder) in with_variables:
+            record.append(_Built(holder, before, made))
+
+
+def _made_by_build(optimizer: Optimizer, holder: Any) -> Contents:
+    """What has been given another value since is a setting from then on."""
+    record = notes(optimizer, keep=False).built or ()
+    made: Contents = next((built.made for built in record if built.holder is holder), {})
+    now = _held(optimizer, holder) if made else {}
+    for key, then in list(made.items()):
+        if not (now.get(key) is then or (_is_setting(now.get(key)) and _is_setting(then) and now.get(key) == then)):
+            del made[key]
+    return made
+
+
+def _unused_holdings(optimizer: Optimizer) -> tuple[holdings.Graph, list[Any]]:
+    """All that it held before its `build`, and the slots that had to be emptied because that does not explain them."""
+    record, emptied = notes(optimizer, keep=False).built, []
+    before = {id(built.holder): built.before for built in record or ()}
+    is_used = record is not None or optimizer_is_built(optimizer)
+
+    def before_build(value: Any) -> Contents:
+        if id(value) not in before:
+            return _held(optimizer, value)
+        made = _made_by_build(optimizer, value)
+        then, now = before[id(value)], _held(optimizer, value)
+        return {key: then[key] if key in made else now[key] for key in now if key not in made or key in then}
+
+    def unused(value: Any) -> Contents:
+        if is_used and id(value) not in before and _holds_slots(value, before_build):
+            emptied.append(value)
+            return {}
+        return before_build(value)
+
+    return holdings.reach(optimizer, unused), emptied
+
+
+def _holds_slots(value: object, contents_of: Any = holdings.contents) -> bool:
+    """Whether it is a list or a dict with variables in it, or in the containers within it."""
+    graph = holdings.reach(value, lambda item: contents_of(item) if isinstance(item, (list, tuple, Mapping)) else {})
+    return isinstance(value, (list, Mapping)) and any(is_variable(v) and not v.trainable for v, _ in graph.values())
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return value is None or isinstance(value, (numbers.Number, str))
+
+
+def _build_with_emptied_slots(twin: Optimizer, variables: list[Variable]) -> None:
+    """For the copy of an optimizer that Keras has built, of which there is no record."""
+    emptied, cause = notes(twin).emptied, None
+    try:
+        twin.build(variables)
+        if not optimizer_is_built(twin):  # It may have asked whether the slots exist.
+            for name in [name for name, value in vars(twin).items() if any(value is slots for slots in emptied)]:
+                del vars(twin)[name]
+            twin.build(variables)
+    except (AttributeError, LookupError) as error:
+        cause = error
+    still_held = holdings.reach(twin, functools.partial(_held, twin))
+    if cause or not optimizer_is_built(twin) or any(slots == [] and id(slots) in still_held for slots in emptied):
+        raise ValueError(
+            f"Layers that start to train late, and the diagnostics, need an unused copy of {type(twin).__name__}. "
+            "Keras has built this one, and in a copy its build does not make the slots anew. Pass a new one, or let "
+            f"build make them whenever `{'built' if KERAS_3 else '_built'}` is not set."
+        ) from cause

@@ -97,7 +97,7 @@ def _optimizer(original: Learner, learner: Learner) -> Any:
         return "sgd"  # The model's own step has others.
     optimizer = compat.unused_copy(original.updaters[""].given)
     if learner.updaters[""].loss_scale.is_wrapped and compat.inner_optimizer(optimizer) is optimizer:
-        optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+        optimizer = compat.with_loss_scale(optimizer)
     apply = optimizer.apply_gradients
 
     def with_rows_merged(pairs: Any, *rest: Any, **options: Any) -> Any:

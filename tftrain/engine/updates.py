@@ -50,7 +50,7 @@ class Updater:
                 compat.move_into_scope(optimizer)
         if half_precision and optimizer is self.optimizer:
             with replicas.scope():
-                optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
+                optimizer = compat.with_loss_scale(optimizer)
         self.loss_scale, self.accumulator, self.rate = LossScale(optimizer), Accumulator(replicas), Rate()
         self.groups: list[tuple[Any, list[Any]]] = []
         self.factors: dict[int, float] = {}  # Of the rate, by the `id` of a weight's copies.

@@ -14,10 +14,10 @@ class Notes:
     last_weight: int | None = None  # Its checksum as the latest call left it, until weights are loaded.
     # Of a model, an optimizer or a variable: for each run's folder, the step and epoch at which a call left it.
     left_at: dict[str, tuple[int, int]] = field(default_factory=dict)
-    # Of an optimizer that tftrain has built: the attributes that `build` has changed, as they were and became.
-    before_build: dict[str, Any] = field(default_factory=dict)
-    after_build: dict[str, Any] | None = None
-    emptied_slots: list[str] = field(default_factory=list)  # Of the copy of one that Keras has built.
+    built: list[Any] | None = None  # Of an optimizer that tftrain has built: what that has changed.
+    # Of an optimizer's twin: each thing that the original holds with its copy, and the slots that were emptied.
+    copied: list[tuple[Any, Any]] = field(default_factory=list)
+    emptied: list[Any] = field(default_factory=list)
     # Of a layer: whether it trains once `freeze=` lets it, and which of its weights do.
     when_unfrozen: tuple[bool, list[Any]] | None = None
     # Of data that changes from pass to pass, and may outlive one run to serve the next.
