@@ -197,14 +197,15 @@ def used_by_keras(optimizer):
 
 
 @new_optimizers
-def test_one_that_keras_has_built_is_copied_without_its_slots():
-    fit = used_by_keras(ByItsSlots())
+@pytest.mark.parametrize("kind", [ByItsSlots, AfterItsBase])
+def test_one_that_keras_has_built_is_copied_without_its_slots(kind):
+    fit = used_by_keras(kind())
     fit.fit(TOY, epochs=1)
     assert list(map(weight, fit.model.layers)) == after_a_late_start()
 
 
 @new_optimizers
-@pytest.mark.parametrize("kind", [AfterItsBase, ByNone, ByAFlag, InAHelper])
+@pytest.mark.parametrize("kind", [ByNone, ByAFlag, InAHelper])
 def test_one_that_keras_has_built_is_named_if_that_is_not_enough(kind):
     fit = used_by_keras(kind())
     with pytest.raises(ValueError, match=f"unused copy of {kind.__name__}.*Pass a new one"):

@@ -187,16 +187,20 @@ def _is_setting(value: object) -> bool:
 def _build_with_emptied_slots(twin: Optimizer, variables: list[Variable]) -> None:
     """For the copy of an optimizer that Keras has built, of which there is no record."""
     emptied, cause = notes(twin).emptied, None
+
+    def lacks_slots() -> bool:
+        held = holdings.reach(twin, functools.partial(_held, twin))
+        return not optimizer_is_built(twin) or any(slots == [] and id(slots) in held for slots in emptied)
+
     try:
         twin.build(variables)
-        if not optimizer_is_built(twin):  # It may have asked whether the slots exist.
-            for name in [name for name, value in vars(twin).items() if any(value is slots for slots in emptied)]:
+        if lacks_slots():  # It may have asked whether they exist.
+            for name in [name for name, value in vars(twin).items() if id(value) in map(id, emptied) and not value]:
                 del vars(twin)[name]
             twin.build(variables)
     except (AttributeError, LookupError) as error:
         cause = error
-    still_held = holdings.reach(twin, functools.partial(_held, twin))
-    if cause or not optimizer_is_built(twin) or any(slots == [] and id(slots) in still_held for slots in emptied):
+    if cause or lacks_slots():
         raise ValueError(
             f"Layers that start to train late, and the diagnostics, need an unused copy of {type(twin).__name__}. "
             "Keras has built this one, and in a copy its build does not make the slots anew. Pass a new one, or let "
