@@ -19,10 +19,10 @@ test-rest: $(VENV)/has-test
 	$(PYTEST) -m slow
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) -m "not core and not once"
 
-# On a real GPU if there is one, and else on simulated ones.
+# On a real GPU if there is one, and else on simulated ones. Only the tests of devices can tell one from two.
 test-gpu: $(VENV)/has-test
-	$(PYTEST) --gpus 1 -m "(core or gpu or parity) and not slow"
 	$(PYTEST) --gpus 2 -m "(core or gpu or parity) and not slow"
+	$(PYTEST) --gpus 1 -m "(core or gpu) and not slow" tests/gpu tests/engine/test_replicas.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
