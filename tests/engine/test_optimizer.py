@@ -20,6 +20,7 @@ from tests.helpers import (
     weight,
 )
 from tftrain import schedules
+from tftrain.compat import KERAS_3
 
 pytestmark = pytest.mark.core
 
@@ -85,8 +86,9 @@ def test_mixed_float16_gets_loss_scaling_and_an_overflow_is_no_fault(jit):
     assert weight(fit.model) == approx(0.8, abs=0.01)
 
 
-def test_a_second_trainer_scales_the_loss_for_the_same_optimizer():
-    model, optimizer = toy(0.5, dtype="mixed_float16"), sgd()
+@pytest.mark.parametrize("legacy", [False] if KERAS_3 else [False, True])
+def test_a_second_trainer_scales_the_loss_for_the_same_optimizer(legacy):
+    model, optimizer = toy(0.5, dtype="mixed_float16"), keras.optimizers.legacy.SGD(0.1) if legacy else sgd()
     for _ in range(2):
         trainer(model, optimizer=optimizer).fit_one_epoch(TOY)
     assert weight(model) == approx(0.32, abs=0.01)

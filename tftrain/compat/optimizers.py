@@ -218,7 +218,8 @@ def with_loss_scale(optimizer: Optimizer, like: Optimizer | None = None) -> Any:
     """A new `LossScaleOptimizer` around it, with the default settings or those of another."""
     if not KERAS_3:  # It allows only one, because the optimizer's `tf.train.Checkpoint` has one place for a scale.
         vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", None)
-        AutoTrackable._delete_tracking(optimizer, "loss_scale")
+        for place in ("loss_scale", "base_optimizer"):  # The second is a legacy optimizer's.
+            AutoTrackable._delete_tracking(optimizer, place)
     names = () if like is None else ("initial_scale", "dynamic_growth_steps", *["dynamic"] * (not KERAS_3))
     return keras.mixed_precision.LossScaleOptimizer(optimizer, **{name: getattr(like, name) for name in names})
 
