@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ def capture(run: Run, read: Callable[[Variable], np.ndarray]) -> State:
     places = {id(weight): place for place, weight in enumerate(weights)}
     trained, final = run.final_weights.trained_and_final or (list(map(read, weights)), None)
     metrics = learner.metric_variables() if run.progress.position else []
-    traced = run.untraced or Untraced(list(map(read, metrics)), list(map(read, _other_variables(run))))
+    traced = run.untraced or Untraced(list(map(read, metrics)), list(map(read, chain(*_other_variables(run)))))
     optimizers = {
         name: {
             "class": type(updater.optimizer).__name__,
@@ -154,14 +155,16 @@ def restore_traced(run: Run, untraced: Untraced) -> None:
     # Format 1 has a compiled model's unused trackers after them.
     if untraced.metrics and not _assign_if_fit(variables, untraced.metrics[: len(variables)]):
         warn("The metrics differ from the saved run's, so this epoch's cover only its remaining batches.")
-    others = _other_variables(run)
+    # The saved ones may lack the last parts: those of layers that start now, and in format 1 all but the step's.
+    starts = list(accumulate(_other_variables(run)))
+    others = next((start for start in starts if len(start) == len(untraced.others)), starts[-1])
     if untraced.others and _first_difference(others, untraced.others):
-        warn("The step changes other variables than in the saved run, so those start afresh.")
+        warn("The step or the optimizer changes other variables than in the saved run, so those start afresh.")
     elif untraced.others:
         # A hook may have assigned a hyperparameter since it was restored.
         restored = {id(c) for v in run.hyperparameters.restored for c in compat.copies(v)}
         for variable, value in zip(others, untraced.others, strict=True):
-            if id(variable) not in restored:
+            if id(compat.copies(variable)[0]) not in restored:
                 compat.write(variable, value)
 
 
@@ -184,12 +187,13 @@ def _of(kind: type, values: State) -> State:
     return {key: values[key] for key in _KEYS[kind].split()}
 
 
-def _other_variables(run: Run) -> list[Variable]:
-    """What the step changes beyond what we know of: a model's own optimizers, a loss's counter."""
+def _other_variables(run: Run) -> list[list[Variable]]:
+    """What changes beyond what we know of: in the step, such as a loss's counter, and then in each group's update."""
     learner, forward = run.learner, run.runners["train"].forward
     known = {id(replica_copy) for variable in learner.known_variables() for replica_copy in compat.copies(variable)}
-    unlisted = [compat.copies(v)[0] for updater in learner.updaters.values() for v in updater.unlisted_variables()]
-    return [v for v in (*forward.written, *unlisted) if id(v) not in known] if forward else []
+    groups = [group for updater in learner.updaters.values() for group in updater.unlisted_by_group()]
+    parts = [forward.written, *groups] if forward else [[]]
+    return [[variable for variable in part if id(compat.copies(variable)[0]) not in known] for part in parts]
 
 
 def _fit_optimizers(run: Run, state: State, path: Path) -> None:

@@ -90,7 +90,7 @@ def optimizer_knows(optimizer: Optimizer, variable: Variable) -> bool:
 def optimizer_variables(optimizer: Optimizer) -> list[Any]:
     """All of an optimizer's state but its rate, which only Keras 3 lists."""
     variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
-    rate = None if is_legacy(optimizer) else optimizer._learning_rate
+    rate = vars(optimizer).get("_learning_rate")
     return [variable for variable in variables if variable is not rate]
 
 
@@ -98,6 +98,11 @@ def unlisted_variables(optimizer: Optimizer) -> list[Any]:
     """Those that a subclass holds but does not list, such as the slots of an optimizer that it wraps."""
     listed = set(map(id, optimizer_variables(optimizer)))
     return [part for part in all_parts(optimizer) if is_variable(part) and id(part) not in listed]
+
+
+def held_optimizers(optimizer: Optimizer) -> list[Any]:
+    """Those that a wrapper holds, at any depth."""
+    return list(filter(is_keras_optimizer, all_parts(optimizer)))[1:] if not is_stock(type(optimizer)) else []
 
 
 def all_parts(optimizer: Optimizer) -> list[Any]:
@@ -134,6 +139,7 @@ def step_counter(optimizer: Optimizer) -> Any:
 
 def updates_done(optimizer: Optimizer, further_steps: int = 0) -> Tensor:
     """Now, or once it has been given so many more gradients."""
+    optimizer = rate_owner(optimizer)
     steps = copies(step_counter(optimizer))[0].read_value() + further_steps
     return steps // (getattr(optimizer, "gradient_accumulation_steps", None) or 1)
 
@@ -167,14 +173,41 @@ def first_rates() -> Iterator[dict[int, float]]:
         yield rates
 
 
-def count_step(optimizer: Optimizer) -> None:
-    write(step_counter(optimizer), copies(step_counter(optimizer))[0] + 1)
+def count_step(optimizers: Sequence[Optimizer]) -> None:
+    """A wrapper may share its count with the optimizer within it."""
+    for counter in {id(counter): counter for counter in map(step_counter, optimizers)}.values():
+        write(counter, copies(counter)[0] + 1)
+
+
+def rate_owner(optimizer: Optimizer) -> Any:
+    """The optimizer itself, or the one within it that its `learning_rate` passes on to."""
+    if (shown := _rate_of_own_property(optimizer)) is None:
+        return optimizer
+    for held in filter(is_keras_optimizer, vars(optimizer).values()):
+        with tf.init_scope():  # Keras 3 works out a schedule's value anew each time.
+            rate = held.learning_rate
+            if rate is shown or (not is_variable(rate) and np.array_equal(rate, shown)):
+                return rate_owner(held)
+    return optimizer
+
+
+def _rate_of_own_property(optimizer: Optimizer) -> Any:
+    getter = getattr(getattr(type(optimizer), "learning_rate", None), "fget", None)
+    if getter is None or is_stock(getter):
+        return None
+    with tf.init_scope():
+        return getter(optimizer)
 
 
 def rate_source(optimizer: Optimizer) -> Any:
     """An optimizer's rate: a variable, a `LearningRateSchedule` or a function."""
     if isinstance(optimizer, MULTI) and not is_multi(optimizer):
         return lambda: float("nan")  # Its own variable means nothing, so nothing may claim to set it.
+    optimizer = rate_owner(optimizer)
+    if is_variable(own := _rate_of_own_property(optimizer)) and own is not vars(optimizer).get(
+        "_current_learning_rate"
+    ):
+        return own
     if is_legacy(optimizer):
         optimizer._create_hypers()
         return optimizer._hyper["learning_rate"]
@@ -189,9 +222,15 @@ def apply_reduced(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     """Apply gradients that are already summed over the replicas."""
     legacy = is_legacy(optimizer)
     summed = {"experimental_aggregate_gradients": False} if legacy else {"skip_gradients_aggregation": True}
-    if not KERAS_3:  # Its sum over one replica refuses a mix of tensors from inside and outside a `tf.cond`.
-        pairs = [(tf.identity(gradient), variable) for gradient, variable in pairs]
+    # Keras's sum over one replica refuses a mix of tensors from inside and outside a `tf.cond`.
+    pairs = [(tf.identity(gradient), variable) for gradient, variable in pairs]
     optimizer.apply_gradients(pairs, **(summed if tf.distribute.has_strategy() and not KERAS_3 else {}))
+
+
+def sees_all_gradients(optimizer: Optimizer) -> bool:
+    """Whether code of the user's gets them together, and may so let one variable's update depend on another's."""
+    names = "apply_gradients", "apply", "_clip_gradients", "_backend_apply_gradients", "_transform_gradients"
+    return any(not is_stock(getattr(optimizer, name)) for name in names if hasattr(optimizer, name))
 
 
 def updating_with(optimizer: Optimizer, update: Callable[..., None]) -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,9 @@ from tensorflow.python.eager import context
 from tftrain.compat.models import all_layers
 from tftrain.compat.types import Layer, Model, Variable
 from tftrain.compat.variables import copies, write
-from tftrain.compat.version import KERAS_3
+from tftrain.compat.version import KERAS_3, keras
+
+GENERATORS = (tf.random.Generator, keras.random.SeedGenerator) if KERAS_3 else (tf.random.Generator,)
 
 
 def random_states(model: Model) -> list[Any]:

@@ -47,6 +47,16 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
             optimizer.build(list(variables))
 
 
+@contextlib.contextmanager
+def as_part_of_build(optimizer: Optimizer) -> Iterator[None]:
+    """A twin gets nothing that the optimizer makes in this block, such as slots at their first use."""
+    with contextlib.ExitStack() as records:
+        for part in filter(is_keras_optimizer, optimizers.all_parts(optimizer)):
+            if notes(part, keep=False).built is not None:
+                records.enter_context(_noting_build(part))
+        yield
+
+
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:
     """Unless `same_rate`, its rate is a variable to be set. `copies` has what stands for an object, by its `id`."""
     twin, copies, record = _bare(optimizer, same_rate), dict(copies or {}), notes(optimizer, keep=False).built
@@ -56,7 +66,8 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[
     for part in optimizers.own_parts(optimizer):
         if id(part) in graph and id(part) not in copies and id(part) not in given:
             if is_keras_optimizer(part):
-                copies[id(part)] = clone_optimizer(part, same_rate or not isinstance(optimizer, MULTI), copies)
+                copies[id(part)] = clone_optimizer(part, same_rate, copies)
+                notes(twin).within.append((part, copies[id(part)]))
             elif not part.trainable:
                 copies[id(part)] = tf.Variable(read(part), trainable=False)
     for function in (value for value, _ in graph.values() if isinstance(value, _TF_FUNCTION)):
@@ -64,20 +75,32 @@ def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[
     vars(twin).update({name: holdings.copied(value, graph, copies) for name, value in graph[id(optimizer)][1].items()})
     if isinstance(optimizer, MULTI):
         twin._optimizer_map = functools.partial(_twin_of_member, optimizer, copies)
-    mutable = [value for value, _ in graph.values() if holdings.is_mutable(value)]
-    notes(twin).copied = [(value, copies[id(value)]) for value in mutable if id(value) not in map(id, emptied)]
+    holders = [(value, held) for value, held in graph.values() if value is optimizer or holdings.is_mutable(value)]
+    notes(twin).copied = [(v, copies[id(v)], held) for v, held in holders if id(v) not in map(id, emptied)]
     notes(twin).emptied = [copies[id(slots)] for slots in emptied] if record is None else []
     return twin
 
 
 def copy_settings(optimizer: Optimizer, twin: Any) -> None:
-    """Numbers such as `weight_decay`, which may have changed since the twin was made."""
-    for holder, its_copy in [(optimizer, twin), *notes(twin).copied]:
-        now = _held(optimizer, holder)
+    """What may have changed since the twin was made: numbers such as `weight_decay`, and replaced helpers."""
+    copies = {id(holder): its_copy for holder, its_copy, _ in notes(twin).copied}
+    for holder, its_copy, then in notes(twin).copied:
         its_own = _made_by_build(optimizer, holder)  # Such as a count of its variables.
-        for key, value in now.items():
-            if (_is_setting(value) or (isinstance(key, str) and key in _CLIPPING)) and key not in its_own:
+        for key, value in _held(optimizer, holder).items():
+            if key in its_own:
+                continue
+            if _is_setting(value) or (isinstance(key, str) and key in _CLIPPING):
                 holdings.put(its_copy, key, value)
+            elif value is not then.get(key, value):
+                graph = holdings.reach(value, lambda item: {} if id(item) in copies else holdings.contents(item))
+                if not any(_is_state(item) for item, _ in graph.values() if item is not optimizer):
+                    holdings.put(its_copy, key, holdings.copied(value, graph, dict(copies)))
+                    then[key] = None  # So that a return to the first helper is followed too.
+
+
+def twins_within(twin: Any) -> list[tuple[Any, Any]]:
+    """Each optimizer that the original holds, at any depth, with its copy."""
+    return [found for pair in notes(twin).within for found in (pair, *twins_within(pair[1]))]
 
 
 def unused_copy(optimizer: Optimizer, same_rate: bool = True) -> Any:
@@ -130,13 +153,16 @@ def _held(optimizer: Optimizer, value: Any) -> Contents:
 def _noting_build(optimizer: Optimizer) -> Iterator[None]:
     """Variables that were there before are noted too, so that they are not taken for slots."""
     graph = holdings.reach(optimizer, functools.partial(_held, optimizer))
-    with_variables = {key for key, (holder, _) in graph.items() if _holds_slots(holder)}
+    earlier = notes(optimizer).built
+    with_variables = {key for key, (holder, _) in graph.items() if earlier is None and _holds_slots(holder)}
     yield
-    notes(optimizer).built = record = []
+    record = {id(built.holder): built for built in earlier or ()}
     for holder, before in graph.values():
         made = {key: v for key, v in _held(optimizer, holder).items() if key not in before or v is not before[key]}
         if made or id(holder) in with_variables:
-            record.append(_Built(holder, before, made))
+            first = record.get(id(holder), _Built(holder, before, {}))
+            record[id(holder)] = first._replace(made=first.made | made)
+    notes(optimizer).built = list(record.values())
 
 
 def _made_by_build(optimizer: Optimizer, holder: Any) -> Contents:
@@ -176,6 +202,10 @@ def _holds_slots(value: object, contents_of: Any = holdings.contents) -> bool:
     """Whether it is a list or a dict with variables in it, or in the containers within it."""
     graph = holdings.reach(value, lambda item: contents_of(item) if isinstance(item, (list, tuple, Mapping)) else {})
     return isinstance(value, (list, Mapping)) and any(is_variable(v) and not v.trainable for v, _ in graph.values())
+
+
+def _is_state(value: object) -> bool:
+    return is_variable(value) or tf.is_tensor(value) or is_keras_optimizer(value)
 
 
 def _is_setting(value: object) -> bool:

@@ -156,6 +156,8 @@ class Forward:
             learner.build_optimizer(updater, variables, slots=(slot + 1) * learner.accumulates)
             handed = [trained for owner, trained, _ in (*self.updates, *self._applied) if owner is updater]
             updater.trained = unique(variable for trained in handed for variable in trained)
+        for updater in unique(updater for updater, _, _ in self.updates):
+            updater.find_state(traces=self.graph is not None)
         if self.own_step and self.training and "" in learner.updaters:
             learner.build_optimizer(learner.updaters[""], [])
         if self.training and not self.own_step and not self._offered:

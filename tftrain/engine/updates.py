@@ -9,11 +9,12 @@ import tensorflow as tf
 from tftrain import compat
 from tftrain.compat import keras
 from tftrain.compat.types import Gradient, Optimizer, Tensor, Variable
-from tftrain.engine import outputs
+from tftrain.engine import outputs, watch
 from tftrain.engine.accumulation import Accumulator
 from tftrain.engine.loss_scale import LossScale, is_state, own_scale
 from tftrain.engine.rate import Rate
 from tftrain.engine.replicas import Replicas
+from tftrain.errors import warn
 from tftrain.support.arguments import describe
 
 
@@ -55,6 +56,7 @@ class Updater:
         self.groups: list[tuple[Any, list[Any]]] = []
         self.factors: dict[int, float] = {}  # Of the rate, by the `id` of a weight's copies.
         self.trained: list[Any] = []  # The variables that get gradients now.
+        self._also_written: dict[int, dict[int, Any]] = {}  # By the `id` of a group's optimizer, and their own.
         with replicas.placed():
             self.rate.follow(compat.members(self.optimizer))
 
@@ -69,6 +71,11 @@ class Updater:
             if new := list({id(v): v for v in variables if id(v) not in known}.values()):
                 optimizer = compat.clone_optimizer(self.optimizer) if self.groups else self.optimizer
                 compat.build_optimizer(optimizer, new)
+                if len(self.groups) == 1 and any(map(compat.sees_all_gradients, compat.members(optimizer))):
+                    warn(
+                        f"{type(optimizer).__name__} gets the gradients of the layers that start late in a call of "
+                        "their own. What its code works out over all gradients, such as a norm, is for each call alone."
+                    )
                 self.groups.append((optimizer, new))
             if self.groups:
                 self.loss_scale.build(self.groups[0][1])
@@ -98,7 +105,28 @@ class Updater:
         return [*own, *self.variables(), *self.unlisted_variables()]
 
     def unlisted_variables(self) -> list[Any]:
-        return [v for optimizer, _ in self.groups for v in compat.unlisted_variables(optimizer)]
+        return [variable for group in self.unlisted_by_group() for variable in group]
+
+    def unlisted_by_group(self) -> list[list[Any]]:
+        return [[*compat.unlisted_variables(o), *self._also_written.get(id(o), {}).values()] for o, _ in self.groups]
+
+    def find_state(self, traces: bool) -> None:
+        """Of a user's optimizer or constraint, before the guard or a resume needs it.
+
+        A trace that never runs makes the slots that wait for their first use, and shows all that an update assigns.
+        """
+        for optimizer, group in self.groups:
+            in_group = set(map(id, group))
+            variables = [variable for variable in self.trained if id(variable) in in_group]
+            rules = [*compat.members(optimizer), *(v.constraint for v in variables if v.constraint is not None)]
+            if not variables or all(map(compat.is_stock, rules)):
+                continue
+            with compat.as_part_of_build(optimizer):
+                found = watch.generator_states(rules) + (self._rehearse(variables) if traces else [])
+            listed = [*self.weights(), *self.variables(), *compat.unlisted_variables(optimizer)]
+            known = {id(replica_copy) for variable in listed for replica_copy in compat.copies(variable)}
+            copies = [c for variable in found for c in compat.copies(variable) if id(c) not in known]
+            self._also_written.setdefault(id(optimizer), {}).update((id(c), c) for c in copies)
 
     def to_finalize(self, averages_only: bool) -> list[tuple[Any, list[Any]]]:
         """The optimizers that have the last word on their variables, as with `use_ema`."""
@@ -111,18 +139,18 @@ class Updater:
         ]
 
     def apply(self, gradients: Any, variables: Sequence[Variable], dense: bool) -> None:
-        originals, active = compat.members(self.optimizer), self._by_member(variables)
+        originals, active = compat.members(self.optimizer), [member for member, _ in self._by_member(variables)]
         for twin, _ in self.groups[1:]:
             for original, member in zip(originals, compat.members(twin), strict=False):
-                compat.copy_settings(original, member)
-                compat.write(compat.rate_source(member), current_rate(original))
-        members = [member for member, _ in active]
-        with compat.no_aggregation(members if self._replicas.strategy else []), self.with_factors(members, variables):
-            self._replicas.run(lambda own: self._apply_on_replica(own, variables, dense), gradients)
+                for source, its_twin in [(original, member), *compat.twins_within(member)]:
+                    compat.copy_settings(source, its_twin)
+                    if not callable(rate := compat.rate_source(its_twin)):
+                        compat.write(rate, current_rate(source))
+        self._call_optimizers(gradients, variables, dense)
         # A Keras schedule goes by the original's count, which must go on while only a twin is at work.
-        for optimizer in {id(o): o for o in (self.optimizer, *originals)}.values():
-            if not any(optimizer is member for member, _ in active):
-                compat.count_step(optimizer)
+        idle = [original for original in originals if not any(original is member for member in active)]
+        held = [inner for original in idle for inner in compat.held_optimizers(original)]
+        compat.count_step([*idle, *held, *[self.optimizer] * compat.is_multi(self.optimizer)])
 
     @contextlib.contextmanager
     def with_factors(self, optimizers: Sequence[Optimizer], variables: Sequence[Variable]) -> Iterator[None]:
@@ -156,6 +184,29 @@ class Updater:
             found.setdefault(id(member), (member, []))[1].append(variable)
         return list(found.values())
 
+    def _call_optimizers(self, gradients: Any, variables: Sequence[Variable], dense: bool) -> None:
+        members = [member for member, _ in self._by_member(variables)]
+        with compat.no_aggregation(members if self._replicas.strategy else []), self.with_factors(members, variables):
+            self._replicas.run(lambda own: self._apply_on_replica(own, variables, dense), gradients)
+
+    def _rehearse(self, variables: Sequence[Variable]) -> list[Any]:
+        """Traces an update, and returns the variables that it assigns."""
+
+        def update() -> None:
+            zeros = [tf.zeros(variable.shape, compat.tf_variable(variable).dtype) for variable in variables]
+            self._call_optimizers(zeros, variables, dense=True)
+
+        traced = tf.function(update, autograph=False).get_concrete_function()
+        handles = {id(outer) for outer, _ in traced.graph.captures}
+        for member, _ in self._by_member(variables) if self.rate.schedule else ():
+            if handles.isdisjoint(id(c.handle) for c in compat.copies(compat.rate_source(member))):
+                warn(
+                    f"schedule= has no effect, because the update of {type(member).__name__} never reads its "
+                    "learning_rate. If it wraps another optimizer, make that a property which passes on to the other's."
+                )
+        used = {id(c.handle): c for variable in traced.variables for c in compat.copies(variable)}
+        return [used[id(handle)] for handle in compat.written_handles(traced.graph) if id(handle) in used]
+
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
         dense = dense or self.updates_every_row
         by_variable = {id(v): _merge_rows(g, dense) for g, v in zip(gradients, variables, strict=True)}
@@ -186,7 +237,8 @@ def current_rate(optimizer: Optimizer) -> Any:
     """The rate of an optimizer's next update, as a tensor."""
     source = compat.rate_source(optimizer)
     if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-        return tf.cast(source(compat.copies(compat.step_counter(optimizer))[0].read_value()), tf.float32)
+        counter = compat.step_counter(compat.rate_owner(optimizer))
+        return tf.cast(source(compat.copies(counter)[0].read_value()), tf.float32)
     return tf.cast(source() if callable(source) else compat.copies(source)[0].read_value(), tf.float32)
 
 

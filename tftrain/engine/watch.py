@@ -73,7 +73,17 @@ def fingerprint(root: Any, of_metrics: bool = False) -> list[Any]:
 
 
 def reachable_variables(root: object) -> list[Variable]:
-    return _variables_among(fingerprint(root))
+    marks = fingerprint(root)
+    return _variables_among(marks) + _states_among(marks)
+
+
+def generator_states(root: object) -> list[Variable]:
+    return _states_among(fingerprint(root))
+
+
+def _states_among(marks: list[Any]) -> list[Variable]:
+    held = [mark.value for mark in marks if isinstance(mark, _Same)]
+    return [value.state for value in held if isinstance(value, compat.GENERATORS)]
 
 
 def _variables_among(marks: list[Any]) -> list[Variable]:

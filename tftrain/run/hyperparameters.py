@@ -55,6 +55,7 @@ class Hyperparameters:
         learner = self._learner
         rates = [compat.rate_source(optimizer) for optimizer in learner.rate.optimizers]
         own = {"step": [learner.read_by_steps(), learner.rate.schedule, *filter(callable, rates)]}
+        own["wrapped rate"] = list(map(compat.rate_source, self._wrapped_optimizers()))
         known = [*learner.weights(), *learner.random_states(), *rates]
         self.variables = {}
         for reader, variables in watch.free_variables({**own, **readers}, known).items():
@@ -157,10 +158,16 @@ class Hyperparameters:
     def note_rate(self, given: list[float | None]) -> None:
         self._given[RATE] = given
 
+    def _optimizers(self) -> list[Any]:
+        return [member for updater in self._learner.updaters.values() for member in compat.members(updater.optimizer)]
+
+    def _wrapped_optimizers(self) -> list[Any]:
+        return [held for optimizer in self._optimizers() for held in compat.held_optimizers(optimizer)]
+
     def _owners(self) -> dict[tuple[str, int], Any]:
         learner = self._learner
         losses = tf.nest.flatten(learner.loss and learner.loss.given)
-        optimizers = [member for updater in learner.updaters.values() for member in compat.members(updater.optimizer)]
+        optimizers = [*self._optimizers(), *self._wrapped_optimizers()]
         others = {"optimizer": optimizers, "loss": [loss for loss in losses if isinstance(loss, keras.losses.Loss)]}
         found = {(kind, place): owner for kind, group in others.items() for place, owner in enumerate(group)}
         return _layers_and_weights(learner.layers()) | found

@@ -15,8 +15,10 @@ class Notes:
     # Of a model, an optimizer or a variable: for each run's folder, the step and epoch at which a call left it.
     left_at: dict[str, tuple[int, int]] = field(default_factory=dict)
     built: list[Any] | None = None  # Of an optimizer that tftrain has built: what that has changed.
-    # Of an optimizer's twin: each thing that the original holds with its copy, and the slots that were emptied.
-    copied: list[tuple[Any, Any]] = field(default_factory=list)
+    # Of an optimizer's twin: each thing that the original holds, with its copy and what it contained then; each
+    # optimizer among those with its own twin; and the slots that were emptied.
+    copied: list[tuple[Any, Any, dict[Any, Any]]] = field(default_factory=list)
+    within: list[tuple[Any, Any]] = field(default_factory=list)
     emptied: list[Any] = field(default_factory=list)
     # Of a layer: whether it trains once `freeze=` lets it, and which of its weights do.
     when_unfrozen: tuple[bool, list[Any]] | None = None
