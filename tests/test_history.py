@@ -72,6 +72,7 @@ def test_a_file_that_is_no_history_is_refused(text):
         History.read(".")
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_setting():
     script = """
 import logging, os, random, signal, sys, warnings

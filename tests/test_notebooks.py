@@ -68,6 +68,7 @@ fit.fit(itertools.repeat(TOY), TOY, max_steps=100, val_every=2)
     assert cell.outputs[0].data["text/plain"].startswith("Step 2  loss 0.8200")
 
 
+@pytest.mark.slow
 def test_one_display_updates_in_place_and_an_interrupted_cell_goes_on():
     train = 'print("before"); history = fit.fit([TOY] * 3, TOY, epochs=6)'
     sources = [SET_UP, train, train]

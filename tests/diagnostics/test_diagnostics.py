@@ -42,6 +42,7 @@ def binary():
     return x, (y == 0).astype("float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -126,6 +127,7 @@ def undisturbed_run():
     return train_in_two_parts(lambda fit: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("diagnose", [check, find_lr])
 def test_a_diagnostic_leaves_the_run_as_it_was(diagnose):
     model, history = train_in_two_parts(lambda fit: diagnose(fit, samples()))

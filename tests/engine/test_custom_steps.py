@@ -41,6 +41,7 @@ class Gan(tftrain.Trainer):
 REAL = (np.random.RandomState(0).normal(3, 0.5, (1280, 1)),)
 
 
+@pytest.mark.slow
 def test_a_gan_learns_and_resumes_exactly():
     straight = Gan()
     history = straight.fit(REAL, epochs=20).history

@@ -217,6 +217,7 @@ STATEFUL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "jit"), [*((name, False) for name in STATEFUL), ("generator", "eager"), ("loss", "eager")]
 )

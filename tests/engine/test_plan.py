@@ -41,6 +41,7 @@ def test_the_plan_follows_the_graph_and_gives_the_plain_graphs_result(shape, lay
     assert_close(fits[0].model, fits[1].model)
 
 
+@pytest.mark.slow
 def test_forced_xla_runs_a_convolution_before_a_recurrent_layer():
     data = np.random.RandomState(0).rand(10, 4, 2), np.ones((10, 1))
 
@@ -81,6 +82,7 @@ def test_falling_back_loses_no_step_and_is_remembered():
         assert [run(2), run(3)] == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [plan.GRAPH, plan.XLA_LOOP, plan.XLA_STEP])
 def test_how_steps_fall_into_calls_never_changes_the_result(mode, monkeypatch):
     """XLA_STEP is the plan for a GPU."""

@@ -82,6 +82,7 @@ def batch_spread(y, prediction):
     return tf.reduce_max(prediction) - tf.reduce_min(prediction)
 
 
+@pytest.mark.slow
 @new_optimizers
 @pytest.mark.parametrize(
     ("count", "options"),
