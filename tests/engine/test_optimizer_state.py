@@ -110,6 +110,19 @@ def test_a_wrapped_optimizers_new_rate_reaches_late_layers_and_survives_a_stop()
     assert moved(fit) == [0.12, 0.22]
 
 
+def test_a_schedule_has_the_last_word_on_a_rate_that_the_update_assigns_also_after_a_stop():
+    class Decaying(keras.optimizers.SGD):
+        def apply_gradients(self, pairs, **options):
+            super().apply_gradients(pairs, **options)
+            self.learning_rate.assign(self.learning_rate / 2)
+
+    for epochs in (1, 2):
+        scheduler = keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.1)
+        with shifts(Decaying(), callbacks=[scheduler], run_dir="run") as fit:
+            fit.fit([TOY, TOY], epochs=epochs)
+    assert moved(fit) == [0.3, 0.3]
+
+
 def test_late_layers_follow_a_helper_that_is_replaced_and_put_back():
     fit = shifts(optimizer := Scaled(), freeze={"a": 1})
     fit.fit(TOY, epochs=2)

@@ -192,6 +192,10 @@ def _other_variables(run: Run) -> list[list[Variable]]:
     learner, forward = run.learner, run.runners["train"].forward
     known = {id(replica_copy) for variable in learner.known_variables() for replica_copy in compat.copies(variable)}
     groups = [group for updater in learner.updaters.values() for group in updater.unlisted_by_group()]
+    # A rate is restored with its optimizer, and a hook may have set it since.
+    rates = [compat.rate_source(o) for updater in learner.updaters.values() for o in updater.rate.optimizers]
+    saved_apart = {id(c) for rate in filter(compat.is_variable, rates) for c in compat.copies(rate)}
+    groups = [[variable for variable in group if id(variable) not in saved_apart] for group in groups]
     parts = [forward.written, *groups] if forward else [[]]
     return [[variable for variable in part if id(compat.copies(variable)[0]) not in known] for part in parts]
 
