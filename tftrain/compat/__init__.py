@@ -37,6 +37,6 @@ from tftrain.compat.twins import (
 )  # fmt: skip
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,
-    variable_name, write,
+    variable_name, write, by_handle,
 )  # fmt: skip
 from tftrain.compat.version import KERAS_3, KERAS_VERSION, is_stock, keras

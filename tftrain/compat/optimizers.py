@@ -102,7 +102,12 @@ def unlisted_variables(optimizer: Optimizer) -> list[Any]:
 
 def held_optimizers(optimizer: Optimizer) -> list[Any]:
     """Those that a wrapper holds, at any depth."""
-    return list(filter(is_keras_optimizer, all_parts(optimizer)))[1:] if not is_stock(type(optimizer)) else []
+    return [] if is_stock(type(optimizer)) else all_optimizers(optimizer)[1:]
+
+
+def all_optimizers(optimizer: Optimizer) -> list[Any]:
+    """The optimizer, and then those within it."""
+    return list(filter(is_keras_optimizer, all_parts(optimizer)))
 
 
 def all_parts(optimizer: Optimizer) -> list[Any]:
@@ -204,9 +209,8 @@ def rate_source(optimizer: Optimizer) -> Any:
     if isinstance(optimizer, MULTI) and not is_multi(optimizer):
         return lambda: float("nan")  # Its own variable means nothing, so nothing may claim to set it.
     optimizer = rate_owner(optimizer)
-    if is_variable(own := _rate_of_own_property(optimizer)) and own is not vars(optimizer).get(
-        "_current_learning_rate"
-    ):
+    own = _rate_of_own_property(optimizer)
+    if is_variable(own) and own is not vars(optimizer).get("_current_learning_rate"):  # Keras 2's value of a schedule.
         return own
     if is_legacy(optimizer):
         optimizer._create_hypers()

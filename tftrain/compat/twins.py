@@ -8,7 +8,7 @@ built.
 import contextlib
 import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -35,10 +35,7 @@ class _Built(NamedTuple):
 
 
 def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-    with contextlib.ExitStack() as records:
-        for part in filter(is_keras_optimizer, optimizers.all_parts(optimizer)):
-            if not isinstance(part, MULTI) and not optimizer_is_built(part):
-                records.enter_context(_noting_build(part))
+    with _noting_builds(optimizer, lambda part: not isinstance(part, MULTI) and not optimizer_is_built(part)):
         if is_legacy(optimizer):
             optimizer._create_all_weights(variables)
         elif notes(optimizer, keep=False).emptied and not is_stock(type(optimizer).build):
@@ -47,14 +44,9 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
             optimizer.build(list(variables))
 
 
-@contextlib.contextmanager
-def as_part_of_build(optimizer: Optimizer) -> Iterator[None]:
+def as_part_of_build(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     """A twin gets nothing that the optimizer makes in this block, such as slots at their first use."""
-    with contextlib.ExitStack() as records:
-        for part in filter(is_keras_optimizer, optimizers.all_parts(optimizer)):
-            if notes(part, keep=False).built is not None:
-                records.enter_context(_noting_build(part))
-        yield
+    return _noting_builds(optimizer, lambda part: notes(part, keep=False).built is not None)
 
 
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:
@@ -147,6 +139,14 @@ def _held(optimizer: Optimizer, value: Any) -> Contents:
     if value is optimizer:
         return {name: v for name, v in optimizers.settings_of(optimizer).items() if name != "_optimizer_map"}
     return {0: value.python_function} if isinstance(value, _TF_FUNCTION) else holdings.contents(value)
+
+
+@contextlib.contextmanager
+def _noting_builds(optimizer: Optimizer, is_wanted: Callable[[Optimizer], bool]) -> Iterator[None]:
+    with contextlib.ExitStack() as records:
+        for part in filter(is_wanted, optimizers.all_optimizers(optimizer)):
+            records.enter_context(_noting_build(part))
+        yield
 
 
 @contextlib.contextmanager

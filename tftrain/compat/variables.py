@@ -38,6 +38,11 @@ def copies(variable: Variable) -> Sequence[Any]:
     return vars(variable).get("_values") or (variable,)
 
 
+def by_handle(variables: Sequence[Variable]) -> dict[int, Any]:
+    """Each copy, by the `id` of the handle that a traced function captures."""
+    return {id(c.handle): c for variable in variables for c in copies(variable)}
+
+
 def is_distributed(variable: Variable) -> bool:
     return isinstance(tf_variable(variable), tf.distribute.DistributedValues)
 

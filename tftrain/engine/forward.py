@@ -108,13 +108,9 @@ class Forward:
 
     def _find_variables(self) -> None:
         """The function lists none that it assigns without reading, nor those that an older optimizer uses by handle."""
-
-        def by_handle(variables: list[Any]) -> dict[int, Any]:
-            return {id(c.handle): c for variable in variables for c in compat.copies(variable)}
-
-        used = by_handle([*self._function.variables, *self._optimizer_variables()])
+        used = compat.by_handle([*self._function.variables, *self._optimizer_variables()])
         written = list(map(id, compat.written_handles(self.graph)))
-        known = used if used.keys() >= set(written) else by_handle(self._within_reach()) | used
+        known = used if used.keys() >= set(written) else compat.by_handle(self._within_reach()) | used
         self.written = [known[handle] for handle in written if handle in known]
         self.variables = unique([*used.values(), *self.written])
 
@@ -267,7 +263,7 @@ class Forward:
 
     def _running_values(self) -> set[str]:
         """The logged values that are a metric's result already, and must not be averaged again."""
-        handles = {id(c.handle) for variable in self._learner.metric_variables() for c in compat.copies(variable)}
+        handles = compat.by_handle(self._learner.metric_variables())
         pending = [op for outer, inner in self.graph.captures if id(outer) in handles for op in inner.consumers()]
         reached = set()
         while pending:

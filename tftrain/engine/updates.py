@@ -199,12 +199,12 @@ class Updater:
         traced = tf.function(update, autograph=False).get_concrete_function()
         handles = {id(outer) for outer, _ in traced.graph.captures}
         for member, _ in self._by_member(variables) if self.rate.schedule else ():
-            if handles.isdisjoint(id(c.handle) for c in compat.copies(compat.rate_source(member))):
+            if handles.isdisjoint(compat.by_handle([compat.rate_source(member)])):
                 warn(
                     f"schedule= has no effect, because the update of {type(member).__name__} never reads its "
                     "learning_rate. If it wraps another optimizer, make that a property which passes on to the other's."
                 )
-        used = {id(c.handle): c for variable in traced.variables for c in compat.copies(variable)}
+        used = compat.by_handle(traced.variables)
         return [used[id(handle)] for handle in compat.written_handles(traced.graph) if id(handle) in used]
 
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
