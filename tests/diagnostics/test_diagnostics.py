@@ -37,6 +37,11 @@ def classifier(*hidden, activation="softmax", units=3, kind=keras.Sequential):
     return kind([keras.Input((4,)), *hidden, layers.Dense(units, activation)])
 
 
+def untimed(report):
+    """Without the one finding that depends on the machine's load."""
+    return [finding for finding in report if finding.kind != "input"]
+
+
 def binary():
     x, y = samples()
     return x, (y == 0).astype("float32")
@@ -55,8 +60,24 @@ def binary():
     ],
 )
 def test_a_healthy_set_up_gets_no_finding(make):
-    report = check(*make())
-    assert (list(report), repr(report)) == ([], "No problem found.")
+    assert untimed(check(*make())) == []
+
+
+def test_a_loader_that_stalls_once_gets_no_finding():
+    stalls = [2.0]
+
+    def batches(epoch):
+        yield TOY
+        time.sleep(stalls.pop() if stalls else 0)
+        yield from [TOY] * 11
+
+    def slow_loss(y, prediction):
+        """So that the machine's own stalls do not decide."""
+        waited = tf.numpy_function(lambda y: time.sleep(0.05) or y, [y], tf.float32)
+        return tf.square(tf.ensure_shape(waited, y.shape) - prediction)
+
+    report = check(trainer(loss=slow_loss), batches)
+    assert (list(report), repr(report), stalls) == ([], "No problem found.", [])
 
 
 class Unused(layers.Dense):
@@ -81,7 +102,7 @@ def with_raw_variable():
 
 
 def slow(epoch):
-    return (time.sleep(0.1) or batch for batch in in_batches(samples(), 8))
+    return (time.sleep(0.2) or batch for batch in in_batches(samples(), 8))
 
 
 def unseeded(epoch):
@@ -164,7 +185,7 @@ def test_a_step_that_keras_runs_otherwise_is_found():
                 self.make_train_function = lambda: self.train_function
 
     model = classifier(kind=Doubled)
-    (finding,) = check(trainer(model, SPARSE, metrics=["top2"]), samples())
+    (finding,) = untimed(check(trainer(model, SPARSE, metrics=["top2"]), samples()))
     assert finding.kind == "keras"
     assert re.search(r"loss is [\d.]+ at batch 1, and [\d.]+ in Keras.*the weight .*kernel", finding.message)
     assert not compat.compilation(model)

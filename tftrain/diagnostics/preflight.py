@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -89,7 +90,12 @@ def _problems(trial: Scratch, train: Data, val: Data | None) -> Iterator[targets
     yield from _round_trip(trial)
     if why := _why_data_is_inexact(trial, train, source):
         yield "resume", "A resumed run would not see the same batches.", f"The reason: {why}."
-    if seconds_a_batch > max(1.5 * step_seconds, 0.004):
+    limit = max(1.5 * step_seconds, 0.004)
+    for epoch in (1, 2):  # A busy machine can spoil any one reading. Another epoch is less likely to be cached.
+        if seconds_a_batch > limit:
+            with contextlib.suppress(Exception):  # A generator may be used up.
+                seconds_a_batch = min(seconds_a_batch, _timed_sample(trial.source(train, epoch))[1] or math.inf)
+    if seconds_a_batch > limit:
         message = f"A batch takes {seconds_a_batch * 1e3:.0f} ms to load, and its step {step_seconds * 1e3:.1f} ms."
         yield "input", message, "Load in parallel (workers=, num_parallel_calls=), or cache the batches."
     for _, data in Request(train=train, val=val).val_sets.values():
