@@ -34,6 +34,7 @@ from tftrain.compat.randomness import GENERATORS, random_states, seed_state, shi
 from tftrain.compat.rates import scaled_rates
 from tftrain.compat.twins import (
     as_part_of_build, build_optimizer, clone_optimizer, copy_settings, move_into_scope, twins_within, unused_copy,
+    remember_attributes,
 )  # fmt: skip
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,

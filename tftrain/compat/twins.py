@@ -17,7 +17,7 @@ from tftrain.compat import optimizers
 from tftrain.compat.optimizers import MULTI, inner_optimizer, is_keras_optimizer, is_legacy, optimizer_is_built
 from tftrain.compat.types import Optimizer, Variable
 from tftrain.compat.variables import is_variable, read, write
-from tftrain.compat.version import KERAS_3, is_stock
+from tftrain.compat.version import KERAS_3, is_stock, keras
 from tftrain.support import holdings
 from tftrain.support.holdings import Contents
 from tftrain.support.notes import notes
@@ -45,8 +45,28 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
 
 
 def as_part_of_build(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    """A twin gets nothing that the optimizer makes in this block, such as slots at their first use."""
+    """A twin gets nothing that the optimizer makes in this block, such as slots at their first use, or a count."""
     return _noting_builds(optimizer, lambda part: notes(part, keep=False).built is not None)
+
+
+def remember_attributes(rules: Sequence[Any]) -> Callable[[], None]:
+    """Returns a function that undoes what these optimizers and constraints change in Python from now on."""
+
+    def held(value: Any) -> Contents:
+        if is_keras_optimizer(value):  # On Keras 2, `add_variable` may lengthen that list at any time.
+            return optimizers.settings_of(value) | {"_variables": vars(value).get("_variables")}
+        if isinstance(value, keras.constraints.Constraint):
+            return dict(vars(value))
+        return holdings.contents(value) if holdings.is_mutable(value) or isinstance(value, tuple) else {}
+
+    def put_back() -> None:
+        put_back_holdings()
+        for own, built in records:
+            own.built = built
+
+    put_back_holdings = holdings.remember(list(rules), held)
+    records = [(notes(part), notes(part).built) for rule in rules for part in optimizers.all_optimizers(rule)]
+    return put_back
 
 
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:

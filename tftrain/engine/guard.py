@@ -51,7 +51,7 @@ class GuardedStep:
         self._careful = careful or not all(map(_is_ordinary, self._updaters))
         members = [m for updater in self._updaters for group in updater.groups for m in compat.members(group[0])]
         self._how = Branches() if not xla else Choices() if self._careful else EarlyChoices(members)
-        self._updated = unique(map(compat.tf_variable, self._touched(self._updaters))) if self._careful else []
+        self._updated: list[Variable] = []  # What the careful form has probed after the update.
         # A metric may be NaN for a sound batch, and a running minimum may begin at infinity.
         metrics = set() if forward.own_step else {id(c) for v in learner.metric_variables() for c in compat.copies(v)}
         self._checked = [v for v in forward.written if id(v) not in metrics and v.dtype.is_floating and _is_finite(v)]
@@ -156,15 +156,23 @@ class GuardedStep:
     def _try_update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> tuple[Any, Any]:
         """Update, look at the result, and undo it unless it is finite. Returns the verdict and the probes."""
         sums = [compat.tf_variable(v) for updater in self._updaters for v in updater.accumulator.variables()]
-        before, sums_before = ([v.read_value() for v in group] for group in (self._updated, sums))
+        touched = unique(map(compat.tf_variable, self._touched(self._updaters)))
+        before, sums_before = ([v.read_value() for v in group] for group in (touched, sums))
+        # An eager update also runs its Python each time, which may count, keep tensors, or make slots.
+        rules = [rule for updater in self._updaters for rule in updater.rules()] if tf.executing_eagerly() else []
+        put_back_attributes = compat.remember_attributes(rules)
         self._update(result, good, sound)
         for updater in self._updaters if self._learner.accumulates else ():
             # A trial: a sum that could not be applied would spoil its whole group, and the blame would come late.
             self._when(good & updater.accumulator.holds_any(), self._touched([updater]), updater.apply_means)
+        self._updated = unique(map(compat.tf_variable, self._touched(self._updaters)))
         probes = _probes(self._updated)
         good &= tf.reduce_all(tf.math.is_finite(probes))
-        self._how.undo(good & (not self._learner.accumulates), self._updated, before)
+        stands = good & (not self._learner.accumulates)
+        self._how.undo(stands, touched, before)
         self._how.undo(good, sums, sums_before)
+        if rules and not stands:
+            put_back_attributes()
         return good, probes
 
     def _end_group_if_full(self, in_group: Tensor, size: Tensor) -> Tensor:

@@ -110,6 +110,11 @@ class Updater:
     def unlisted_by_group(self) -> list[list[Any]]:
         return [[*compat.unlisted_variables(o), *self._also_written.get(id(o), {}).values()] for o, _ in self.groups]
 
+    def rules(self) -> list[Any]:
+        """The optimizers and the constraints that an update calls."""
+        constraints = [variable.constraint for variable in self.trained if variable.constraint is not None]
+        return [*(optimizer for optimizer, _ in self.groups), *constraints]
+
     def find_state(self, traces: bool) -> None:
         """Of a user's optimizer or constraint, before the guard or a resume needs it.
 
@@ -146,7 +151,10 @@ class Updater:
                     compat.copy_settings(source, its_twin)
                     if not callable(rate := compat.rate_source(its_twin)):
                         compat.write(rate, current_rate(source))
-        self._call_optimizers(gradients, variables, dense)
+        with contextlib.ExitStack() as records:
+            for optimizer, _ in self.groups if tf.executing_eagerly() else ():  # It may keep its state in Python.
+                records.enter_context(compat.as_part_of_build(optimizer))
+            self._call_optimizers(gradients, variables, dense)
         # A Keras schedule goes by the original's count, which must go on while only a twin is at work.
         idle = [original for original in originals if not any(original is member for member in active)]
         held = [inner for original in idle for inner in compat.held_optimizers(original)]

@@ -1,4 +1,4 @@
-"""What an object holds, at any depth, and a copy of that.
+"""What an object holds, at any depth, a copy of that, and a way back to it.
 
 `copy.deepcopy` would copy a library's objects too, and leave a closure tied to the original.
 """
@@ -6,9 +6,12 @@
 import copy
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 Contents = dict[Any, Any]  # By key, index or attribute name.
 Graph = dict[int, tuple[Any, Contents]]  # Each object with its contents, by its `id`.
@@ -19,7 +22,7 @@ def contents(value: Any) -> Contents:
     """Of a container, a function or a user's plain object. All else holds nothing."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, (list, tuple, set)):
+    if isinstance(value, (list, tuple, set, deque)):
         return dict(enumerate(value))
     if isinstance(value, MethodType):
         return dict(enumerate([value.__func__, value.__self__]))
@@ -38,7 +41,7 @@ def is_plain_object(value: object) -> bool:
 
 
 def is_mutable(value: object) -> bool:
-    return isinstance(value, (Mapping, list, set, CellType)) or is_plain_object(value)
+    return isinstance(value, (Mapping, list, set, deque, CellType)) or is_plain_object(value)
 
 
 def reach(root: Any, contents_of: Callable[[Any], Contents] = contents) -> Graph:
@@ -71,10 +74,31 @@ def put(holder: Any, key: Any, value: Any) -> None:
         holder.cell_contents = value
     elif isinstance(holder, set):
         holder.add(value)
-    elif isinstance(holder, list):
-        holder[key : key + 1] = [value]
+    elif isinstance(holder, (list, deque)) and key == len(holder):
+        holder.append(value)
     else:
-        (holder if isinstance(holder, dict) else vars(holder))[key] = value
+        (holder if isinstance(holder, (dict, list, deque)) else vars(holder))[key] = value
+
+
+def remember(root: Any, contents_of: Callable[[Any], Contents]) -> Callable[[], None]:
+    """Returns a function that makes all that `root` holds as it is now. It changes each holder in place."""
+    graph = reach(root, contents_of).values()
+    arrays = [(value, value.copy()) for value, _ in graph if isinstance(value, np.ndarray) and value.flags.writeable]
+
+    def put_back() -> None:
+        for array, values in arrays:
+            array[...] = values
+        for holder, then in graph:
+            now = contents_of(holder)
+            if isinstance(holder, (set, deque)):
+                holder.clear()
+                now = {}
+            for key in reversed([key for key in now if key not in then]):
+                del (holder if isinstance(holder, (dict, list)) else vars(holder))[key]
+            for key in [key for key in then if key not in now or now[key] is not then[key]]:
+                put(holder, key, then[key])
+
+    return put_back
 
 
 @functools.lru_cache(maxsize=1024)
@@ -90,7 +114,7 @@ def _blank(value: Any) -> Any:
     if isinstance(value, Mapping) and not (isinstance(value, dict) and type(value).__module__ == "collections"):
         return {}
     twin = copy.copy(value)
-    (twin if isinstance(twin, dict) else vars(twin)).clear()
+    (twin if isinstance(twin, (dict, deque)) else vars(twin)).clear()
     return twin
 
 
