@@ -10,6 +10,7 @@ from pytest import approx
 
 from tests.engine.test_replicas import on
 from tests.helpers import KERAS_3, TOY, chain, keras, layers, new_optimizers, same_bits, sgd, toy, trainer, weight
+from tftrain import find_lr
 
 pytestmark = [new_optimizers, pytest.mark.filterwarnings("error::UserWarning", "ignore:.*in a call of their own")]
 
@@ -85,9 +86,18 @@ def test_a_schedule_sets_the_rate_that_the_optimizer_shows(make):
     assert moved(fit) == [0.01, 0.11]
 
 
-def test_a_schedule_for_a_rate_that_is_never_read_is_warned_of():
-    with pytest.warns(UserWarning, match="schedule= has no effect.*Wrapper"):
-        shifts(Wrapper(sgd()), schedule=lambda epoch: 0.01).fit(TOY, epochs=1)
+def test_a_schedule_for_a_rate_that_is_never_read_is_refused():
+    fit = shifts(Wrapper(sgd()), schedule=lambda epoch: 0.01)
+    for train in (lambda: find_lr(shifts(Wrapper(sgd())), TOY), *[lambda: fit.fit(TOY, epochs=1)] * 2):
+        with pytest.raises(ValueError, match="Wrapper never reads its learning_rate"):
+            train()
+    assert moved(fit) == [0, 0]
+
+
+def test_an_eager_wrapper_that_keeps_a_scheduled_rate_to_itself_is_warned_of():
+    shifts(Forwarding(sgd()), schedule=lambda epoch: 0.01, jit="eager").fit(TOY, epochs=1)
+    with pytest.warns(UserWarning, match="Unless the update of Wrapper hands its learning_rate on"):
+        shifts(Wrapper(sgd()), schedule=lambda epoch: 0.01, jit="eager").fit(TOY, epochs=1)
 
 
 @pytest.mark.parametrize("kind", [Wrapper, Forwarding])

@@ -108,7 +108,7 @@ class InAHelper(Momentum):
     def update_step(self, gradient, variable, learning_rate=None):
         total = self.box.state["sums"][self.place(variable)]
         total.assign(self.box.fading * total + gradient)
-        variable.assign_sub(0.1 * total)
+        variable.assign_sub(self.learning_rate * total)
 
 
 class ByAMethod(ByItsSlots):

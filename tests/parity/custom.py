@@ -67,6 +67,13 @@ class UserOptimizerWithGradients(UserOptimizer):
         ]
 
 
+class UserOptimizerWithNorm(UserOptimizer):
+    def apply_gradients(self, pairs, **options):
+        gradients, variables = zip(*pairs, strict=True)
+        clipped, _ = tf.clip_by_global_norm([tf.convert_to_tensor(g) for g in gradients], 0.1)
+        return super().apply_gradients(zip(clipped, variables, strict=True), **options)
+
+
 class UserOptimizerWithMinimize(UserOptimizer):
     def minimize(self, loss, var_list, tape=None):
         super().minimize(loss, var_list[1:], tape)

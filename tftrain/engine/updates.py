@@ -17,6 +17,11 @@ from tftrain.engine.replicas import Replicas
 from tftrain.errors import warn
 from tftrain.support.arguments import describe
 
+_NO_SCHEDULE = (
+    "schedule= and find_lr have no effect on it. If it wraps another optimizer, make its learning_rate a property "
+    "that passes on to the other's."
+)
+
 
 def resolve_optimizer(optimizer: Optimizer, replicas: Replicas) -> Any:
     if isinstance(optimizer, str):
@@ -128,6 +133,8 @@ class Updater:
                 continue
             with compat.as_part_of_build(optimizer):
                 found = watch.generator_states(rules) + (self._rehearse(variables) if traces else [])
+            if self.rate.schedule and not traces:
+                self._warn_of_wrapped_rates()
             listed = [*self.weights(), *self.variables(), *compat.unlisted_variables(optimizer)]
             known = {id(replica_copy) for variable in listed for replica_copy in compat.copies(variable)}
             copies = [c for variable in found for c in compat.copies(variable) if id(c) not in known]
@@ -208,12 +215,18 @@ class Updater:
         handles = {id(outer) for outer, _ in traced.graph.captures}
         for member, _ in self._by_member(variables) if self.rate.schedule else ():
             if handles.isdisjoint(compat.by_handle([compat.rate_source(member)])):
-                warn(
-                    f"schedule= has no effect, because the update of {type(member).__name__} never reads its "
-                    "learning_rate. If it wraps another optimizer, make that a property which passes on to the other's."
-                )
+                message = f"The update of {type(member).__name__} never reads its learning_rate, so {_NO_SCHEDULE}"
+                if not compat.is_multi(self.optimizer):  # There, the schedule may be meant for the others.
+                    raise ValueError(message)
+                warn(message)
         used = compat.by_handle(traced.variables)
         return [used[id(handle)] for handle in compat.written_handles(traced.graph) if id(handle) in used]
+
+    def _warn_of_wrapped_rates(self) -> None:
+        """Without a trace, nothing shows whether a wrapper's update hands its rate on."""
+        for member in compat.members(self.optimizer):
+            if compat.held_optimizers(member) and compat.rate_owner(member) is member:
+                warn(f"Unless the update of {type(member).__name__} hands its learning_rate on, {_NO_SCHEDULE}")
 
     def _apply_on_replica(self, gradients: Sequence[Any], variables: Sequence[Variable], dense: bool) -> None:
         dense = dense or self.updates_every_row

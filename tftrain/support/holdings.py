@@ -7,7 +7,7 @@ import copy
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -77,7 +77,7 @@ def put(holder: Any, key: Any, value: Any) -> None:
     elif isinstance(holder, (list, deque)) and key == len(holder):
         holder.append(value)
     else:
-        (holder if isinstance(holder, (dict, list, deque)) else vars(holder))[key] = value
+        _by_key(holder)[key] = value
 
 
 def remember(root: Any, contents_of: Callable[[Any], Contents]) -> Callable[[], None]:
@@ -94,7 +94,7 @@ def remember(root: Any, contents_of: Callable[[Any], Contents]) -> Callable[[], 
                 holder.clear()
                 now = {}
             for key in reversed([key for key in now if key not in then]):
-                del (holder if isinstance(holder, (dict, list)) else vars(holder))[key]
+                del _by_key(holder)[key]
             for key in [key for key in then if key not in now or now[key] is not then[key]]:
                 put(holder, key, then[key])
 
@@ -107,6 +107,10 @@ def _is_users(kind: type) -> bool:
     return bool(bases) and _LIBRARIES.isdisjoint(str(base.__module__).partition(".")[0] for base in bases)
 
 
+def _by_key(holder: Any) -> Any:
+    return holder if isinstance(holder, (MutableMapping, list, deque)) else vars(holder)
+
+
 def _blank(value: Any) -> Any:
     """Keras's own kinds of list and dict would report to the original's owner, so they become plain ones."""
     if isinstance(value, (list, set, CellType)):
@@ -114,7 +118,7 @@ def _blank(value: Any) -> Any:
     if isinstance(value, Mapping) and not (isinstance(value, dict) and type(value).__module__ == "collections"):
         return {}
     twin = copy.copy(value)
-    (twin if isinstance(twin, (dict, deque)) else vars(twin)).clear()
+    _by_key(twin).clear()
     return twin
 
 

@@ -150,6 +150,10 @@ def late_layer_of_a_subclass():
     return setup_with(custom.UserOptimizer(0.5), options={"freeze": {"head": 1}})
 
 
+def late_layer_under_an_own_norm():
+    return setup_with(custom.UserOptimizerWithNorm(0.5), options={"freeze": {"head": 1}})
+
+
 def own_minimize():
     return setup_with(custom.UserOptimizerWithMinimize(0.5))
 
@@ -175,7 +179,7 @@ SHOWN_BY = {
     "Non-finite batches": [nan_in_a_batch, nan_in_a_group],
     "Plain functions": [function_of_all_outputs],
     "Flat metric lists": [flat_list],
-    "Late layers": [late_layer, late_layer_of_a_subclass],
+    "Late layers": [late_layer, late_layer_of_a_subclass, late_layer_under_an_own_norm],
     "An optimizer's own minimize": [own_minimize],
     "Finite data with steps": [fewer_steps_than_batches],
 }
