@@ -25,7 +25,7 @@ from tests.helpers import (
     toy,
     trainer,
 )
-from tests.parity.kinds.differences import SHOWN_BY
+from tests.parity.kinds.differences import COMPILED, SHOWN_BY
 from tftrain import check, compat, find_lr
 from tftrain.support import plots
 
@@ -197,7 +197,7 @@ def test_a_step_that_keras_runs_otherwise_is_found():
 def test_a_deliberate_difference_is_no_finding(name):
     for build in SHOWN_BY[name]:
         setup = build()
-        if setup.loss is None or build.__name__ == "a_step_of_its_own":
+        if setup.loss is None or build in COMPILED:
             setup.model.compile(setup.optimizer, setup.loss, metrics=setup.metrics)
             fit = tftrain.Trainer(setup.model, jit=False)
         else:

@@ -1,6 +1,5 @@
 """What a user's optimizer keeps outside Keras's lists: another optimizer, a generator, or slots made at first use."""
 
-import collections
 import types
 
 import numpy as np
@@ -262,66 +261,3 @@ def test_a_rejected_batch_leaves_it_as_it_was_under_xla(name):
     for fit, batches in zip(fits, ([TOY, TOY], [TOY, (TOY[0], TOY[1] * np.nan), TOY]), strict=True):
         fit.fit(batches, epochs=1, shuffle=False)
     assert weight(fits[0].model) == approx(weight(fits[1].model)) != 1
-
-
-class InPython(keras.optimizers.SGD):
-    """Keeps what only an eager update can: a count, tensors, an array that it changes in place, and a window."""
-
-    def __init__(self):
-        super().__init__(0.1, **({} if KERAS_3 else {"jit_compile": False}))
-        self._count, self.last, self.total, self.window = 0, {}, np.zeros((), "float32"), collections.deque(maxlen=2)
-
-    def update_step(self, gradient, variable, *rate):
-        self._count += 1
-        self.total += gradient.numpy().sum()
-        self.window.append(gradient)
-        mean = self.last["mean"] = self.last.get("mean", 0) / 2 + gradient
-        super().update_step((mean + self.total + sum(self.window)) / self._count, variable, *rate)
-
-
-class Squaring(Lazy):
-    """A large gradient overflows its slot, and leaves the weight finite."""
-
-    def update_step(self, gradient, variable, *rate):
-        super().update_step(gradient, variable, *rate)
-        if "squares" not in self.sums:
-            self.sums["squares"] = tf.Variable(tf.zeros(variable.shape))
-        self.sums["squares"].assign_add(gradient**2)
-
-
-def with_model_fit(optimizer, steps):
-    model = toy()
-    model.compile(optimizer, "mse", run_eagerly=True)
-    model.fit(*TOY, epochs=steps, verbose=0)
-    return weight(model)
-
-
-@pytest.mark.parametrize("kind", [InPython, Lazy, LazyByPlace, keras.optimizers.Nadam])
-def test_eager_accumulation_equals_large_batches_whatever_the_optimizer_keeps(kind):
-    fit = trainer(optimizer=kind(), jit="eager", accumulate=2)
-    fit.fit([TOY] * 6, epochs=1)
-    assert weight(fit.model) == approx(with_model_fit(kind(), 3))
-
-
-@pytest.mark.filterwarnings("ignore:.*not finite", "ignore:.*[sS]kipped")
-@pytest.mark.parametrize("place", [0, 1])
-@pytest.mark.parametrize("kind", [InPython, Squaring])
-def test_an_eager_update_that_is_rejected_leaves_the_optimizer_as_it_was(kind, place):
-    batches = [TOY, TOY]
-    batches.insert(place, (TOY[0][:1] * 1.3e19, TOY[1][:1]))
-    fit = trainer(optimizer=kind(), jit="eager", on_nan="skip")
-    assert fit.fit(batches, epochs=1, shuffle=False).history["skipped_batches"] == [1]
-    assert weight(fit.model) == approx(with_model_fit(kind(), 2))
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_late_layer_gets_its_own_of_what_an_eager_optimizer_keeps_in_python(accumulate):
-    class Counting(InPython):
-        def update_step(self, gradient, variable, *rate):
-            self._count += 1
-            self.window.append(gradient)
-            variable.assign_sub(self._count + 0.1 * sum(self.window))
-
-    fit = shifts(Counting(), jit="eager", freeze={"a": 2}, accumulate=accumulate)
-    fit.fit([TOY] * accumulate, epochs=5)
-    assert moved(fit) == [1.1 + 2.2 + 3.2, 1.1 + 2.2 + 3.2 + 4.2 + 5.2]

@@ -147,6 +147,11 @@ class UserModelWithLoss(UserModel):
         return super().compute_loss(x, y, self.factor * y_pred, sample_weight)
 
 
+class UserModelWithPenalty(UserModel):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return super().compute_loss(x, y, y_pred, sample_weight) + tf.reduce_mean(tf.abs(y_pred))
+
+
 class UserModelWithStep(UserModel):
     def train_step(self, data):
         x, *rest = data

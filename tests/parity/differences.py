@@ -76,6 +76,32 @@ class LoggedLoss(Allowance):
         return float(part.loss(y, prediction, weights)), counted.sum(), len(tf.nest.flatten(x)[0]), len(y)
 
 
+class OwnLoss(Allowance):
+    """Logs the mean of what `compute_loss` has returned."""
+
+    def on_train_begin(self, logs=None):
+        compute_loss = self.model.compute_loss
+
+        def watched(x, y, *rest, **named):
+            value = compute_loss(x, y, *rest, **named)
+            self.seen.setdefault(self.name, []).append((float(value), len(y)))
+            return value
+
+        if not KERAS_3 and is_users(type(self.model).compute_loss):
+            self.model.compute_loss = watched
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.name, self.seen = "loss", {}
+
+    def on_test_begin(self, logs=None):
+        self.name = "val_loss"
+
+    def on_epoch_end(self, epoch, logs=None):
+        for name, batches in self.seen.items():
+            values, rows = zip(*batches, strict=True)
+            logs[name] = np.average(values, weights=rows)
+
+
 class UnreducedLosses(Allowance):
     """Takes the mean."""
 
@@ -326,6 +352,7 @@ class FiniteDataWithSteps(Allowance):
 
 ALLOWANCES = {
     "Logged loss": LoggedLoss,
+    "A model's own loss": OwnLoss,
     "Unreduced losses": UnreducedLosses,
     "Shapes": Shapes,
     "Masks in metrics": MasksInMetrics,

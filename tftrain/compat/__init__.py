@@ -27,14 +27,14 @@ from tftrain.compat.optimizers import (
     apply_reduced, count_step, inner_optimizer, is_keras_optimizer, is_multi, is_optimizer, loss_scale_settings,
     loss_scale_variables, member_for, members, no_aggregation, optimizer_is_built, optimizer_knows, optimizer_variables,
     rate_source, step_counter, unlisted_variables, optimizer_serial_number, first_rates, updating_with, adam_moments,
-    updates_done, with_loss_scale, held_optimizers, rate_owner, sees_all_gradients,
+    updates_done, with_loss_scale, held_optimizers, rate_owner, sees_all_gradients, all_optimizers,
 )  # fmt: skip
 from tftrain.compat.patching import patched
 from tftrain.compat.randomness import GENERATORS, random_states, seed_state, shift_seeds, tf_seed
 from tftrain.compat.rates import scaled_rates
 from tftrain.compat.twins import (
     as_part_of_build, build_optimizer, clone_optimizer, copy_settings, move_into_scope, twins_within, unused_copy,
-    remember_attributes,
+    RulesMemory,
 )  # fmt: skip
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,

@@ -20,6 +20,7 @@ from tftrain.compat.variables import is_variable, read, write
 from tftrain.compat.version import KERAS_3, is_stock, keras
 from tftrain.support import holdings
 from tftrain.support.holdings import Contents
+from tftrain.support.memory import Memory
 from tftrain.support.notes import notes
 
 _CLIPPING = "_clipnorm_fn", "_clipvalue_fn", "_global_clipnorm_fn"  # A legacy optimizer makes them of its numbers.
@@ -49,24 +50,29 @@ def as_part_of_build(optimizer: Optimizer) -> contextlib.AbstractContextManager[
     return _noting_builds(optimizer, lambda part: notes(part, keep=False).built is not None)
 
 
-def remember_attributes(rules: Sequence[Any]) -> Callable[[], None]:
-    """Returns a function that undoes what these optimizers and constraints change in Python from now on."""
+class RulesMemory(Memory):
+    """Of optimizers and constraints. What is within a closure is somebody else's."""
 
-    def held(value: Any) -> Contents:
+    def __init__(self, rules: Sequence[Any]) -> None:
+        held = [part for rule in rules for part in optimizers.all_optimizers(rule)]
+        self._records = [(notes(part), notes(part).built) for part in held]
+        # An optimizer that a wrapper builds at its first use stays built, since Keras offers no way back.
+        self._unbuilt = {id(part) for part in held if not optimizer_is_built(part)} - set(map(id, rules))
+        super().__init__(list(rules), self._held)
+
+    def put_back(self) -> None:
+        super().put_back()
+        for own, built in self._records:
+            own.built = built
+
+    def _held(self, value: Any) -> Contents:
+        if id(value) in self._unbuilt:
+            return {}
         if is_keras_optimizer(value):  # On Keras 2, `add_variable` may lengthen that list at any time.
-            return optimizers.settings_of(value) | {"_variables": vars(value).get("_variables")}
+            return optimizers.settings_of(value) | {k: v for k, v in vars(value).items() if k == "_variables"}
         if isinstance(value, keras.constraints.Constraint):
             return dict(vars(value))
         return holdings.contents(value) if holdings.is_mutable(value) or isinstance(value, tuple) else {}
-
-    def put_back() -> None:
-        put_back_holdings()
-        for own, built in records:
-            own.built = built
-
-    put_back_holdings = holdings.remember(list(rules), held)
-    records = [(notes(part), notes(part).built) for rule in rules for part in optimizers.all_optimizers(rule)]
-    return put_back
 
 
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:

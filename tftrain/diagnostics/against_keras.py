@@ -140,7 +140,8 @@ def _differing_logs(twin: Handle, ours: _Run, theirs: _Run, nudged: _Run, roundi
     is_masked = any(getattr(layer, "mask_zero", False) or hasattr(layer, "mask_value") for layer in learner.layers())
     given = [spec for spec in tf.nest.flatten(learner.metrics.given) if not isinstance(spec, (str, type(None)))]
     only_losses = is_masked or (_ranks_differ(twin) and not all(map(_is_stock, given)))
-    for name in ours.logs[0].keys() & theirs.logs[0].keys():
+    partial = {"loss"} if not compat.KERAS_3 and compat.overrides(learner.model, "compute_loss") else set()
+    for name in ours.logs[0].keys() & theirs.logs[0].keys() - partial:
         for batch, (own, other, near) in enumerate(zip(ours.logs, theirs.logs, nudged.logs, strict=True), start=1):
             allowed = _MARGIN * abs(other[name] - near[name]) + max(1e-3, _MARGIN * rounding) * abs(other[name]) + 1e-6
             if abs(own[name] - other[name]) > allowed and (name == "loss" or not only_losses):

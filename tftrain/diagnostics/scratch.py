@@ -40,7 +40,7 @@ class Scratch:
     def twin(self, each_step: Callable[[Handle], None] = lambda _: None, **changes: Any) -> Handle:
         """For batches that `read` has given. It has no callbacks and writes no files."""
         hooks = keras.callbacks.LambdaCallback(
-            on_batch_begin=lambda *_, **__: self.stash.add(twin.trace.written),
+            on_batch_begin=lambda *_, **__: self._stash_what_changes(twin),
             on_batch_end=lambda *_, **__: each_step(twin),
         )
         with self.original.learner.replicas.scope():
@@ -49,6 +49,14 @@ class Scratch:
         plain["scores"] = None  # A few batches are no whole set.
         twin: Handle = self.original.twin(**{**_QUIET, **plain, **changes})
         return twin
+
+    def _stash_what_changes(self, twin: Handle) -> None:
+        """A copy of an optimizer shares some of what the original holds, such as its random generators."""
+        self.stash.add(twin.trace.written)
+        self.stash.add_rules(updater.optimizer for updater in self.original.learner.updaters.values())
+        for updater in twin.learner.updaters.values():
+            self.stash.add(updater.shared_variables())
+            self.stash.add_rules(updater.constraints())
 
 
 @contextlib.contextmanager

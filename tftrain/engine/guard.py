@@ -25,7 +25,7 @@ GOOD, BAD, NOT_RUN, SUSPECT, OUT_OF_RANGE = map(float, range(5))
 
 # Within these bounds no update adds 1e31 to anything, and less than that cannot make a finite float32 infinite.
 _ORDINARY_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
-_MAX_SQUARED_NORM, _MAX_RATE, _MIN_EPSILON = 1e20, 1e3, 1e-12
+MAX_SQUARED_NORM, _MAX_RATE, _MIN_EPSILON = 1e20, 1e3, 1e-12
 
 
 class Tally(NamedTuple):
@@ -51,7 +51,7 @@ class GuardedStep:
         self._careful = careful or not all(map(_is_ordinary, self._updaters))
         members = [m for updater in self._updaters for group in updater.groups for m in compat.members(group[0])]
         self._how = Branches() if not xla else Choices() if self._careful else EarlyChoices(members)
-        self._updated: list[Variable] = []  # What the careful form has probed after the update.
+        self._updated = unique(map(compat.tf_variable, self._touched())) if self._careful else []
         # A metric may be NaN for a sound batch, and a running minimum may begin at infinity.
         metrics = set() if forward.own_step else {id(c) for v in learner.metric_variables() for c in compat.copies(v)}
         self._checked = [v for v in forward.written if id(v) not in metrics and v.dtype.is_floating and _is_finite(v)]
@@ -59,7 +59,7 @@ class GuardedStep:
     def suspects(self) -> list[str]:
         """What each value of the CULPRIT column stands for."""
         names = [compat.variable_name(v) for _, variables, _ in self._forward.updates for v in variables]
-        named = {id(compat.tf_variable(v)): v for v in (*self._learner.weights(), *self._touched(self._updaters))}
+        named = {id(compat.tf_variable(v)): v for v in (*self._learner.weights(), *self._touched())}
         changed = [compat.variable_name(named.get(id(v), v)) for v in (*self._checked, *self._updated)]
         return self._forward.probed + [f"the gradient of {n}" for n in names] + [f"the update of {n}" for n in changed]
 
@@ -79,13 +79,13 @@ class GuardedStep:
         sizes = [tf.stack([size_of[id(gradient)] for gradient in group]) for group in gradients]
         result["norm"] = self._norm(gradients, size_of, result["norm"])
         sound = [tf.reduce_all(tf.math.is_finite(group)) for group in sizes]
-        written = _probes(self._checked)
+        written = probes(self._checked)
         good = alive & tf.math.is_finite(result["probes"][forward.outputs]) & tf.reduce_all(tf.math.is_finite(written))
         in_range = tf.reduce_all(result["in_range"])
         good, suspect = self._judge(good & in_range, sizes, sound)
-        updated = _probes([])
+        updated = probes([])
         if self._careful:
-            good, updated = self._try_update(result, good, sound)
+            good, updated = self._try_update(result, good, sound, in_group + 1 >= controls.group_size)
         else:
             self._update(result, good, sound)
         self._how.undo(good, forward.written, before)
@@ -132,7 +132,7 @@ class GuardedStep:
             else:
                 total = tf.reduce_sum(size)
                 good &= ~tf.math.is_nan(total) | overflowed
-                doubtful |= ~overflowed & ~((total < _MAX_SQUARED_NORM) & _has_ordinary_rates(updater))
+                doubtful |= ~overflowed & ~((total < MAX_SQUARED_NORM) & _has_ordinary_rates(updater))
         return good & ~doubtful, good & doubtful
 
     def _update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> None:
@@ -147,45 +147,36 @@ class GuardedStep:
                 self._when(passes, sums.variables(), sums.add, slot, gradients, variables, count, again)
                 counted.add((updater, slot))
             else:
-                self._when(passes, self._touched([updater]), updater.apply, gradients, variables, self._xla)
+                self._when(passes, updater.touched(), updater.apply, gradients, variables, self._xla)
 
     def _all_sound(self, updater: Updater, sound: list[Tensor]) -> Tensor:
         """An overflow in one part of a loss leaves all of it out."""
         return tf.reduce_all([s for u, s in zip(self._forward.updates, sound, strict=True) if u[0] is updater])
 
-    def _try_update(self, result: dict[str, Any], good: Tensor, sound: list[Any]) -> tuple[Any, Any]:
+    def _try_update(self, result: dict[str, Any], good: Tensor, sound: list[Any], ends_group: Tensor) -> Any:
         """Update, look at the result, and undo it unless it is finite. Returns the verdict and the probes."""
         sums = [compat.tf_variable(v) for updater in self._updaters for v in updater.accumulator.variables()]
-        touched = unique(map(compat.tf_variable, self._touched(self._updaters)))
-        before, sums_before = ([v.read_value() for v in group] for group in (touched, sums))
-        # An eager update also runs its Python each time, which may count, keep tensors, or make slots.
-        rules = [rule for updater in self._updaters for rule in updater.rules()] if tf.executing_eagerly() else []
-        put_back_attributes = compat.remember_attributes(rules)
+        before, sums_before = ([v.read_value() for v in group] for group in (self._updated, sums))
         self._update(result, good, sound)
         for updater in self._updaters if self._learner.accumulates else ():
             # A trial: a sum that could not be applied would spoil its whole group, and the blame would come late.
-            self._when(good & updater.accumulator.holds_any(), self._touched([updater]), updater.apply_means)
-        self._updated = unique(map(compat.tf_variable, self._touched(self._updaters)))
-        probes = _probes(self._updated)
-        good &= tf.reduce_all(tf.math.is_finite(probes))
-        stands = good & (not self._learner.accumulates)
-        self._how.undo(stands, touched, before)
+            self._when(good & updater.accumulator.holds_any(), updater.touched(), updater.apply_means)
+        probed = probes(self._updated)
+        good &= tf.reduce_all(tf.math.is_finite(probed))
+        self._how.undo(good & (not self._learner.accumulates), self._updated, before)
         self._how.undo(good, sums, sums_before)
-        if rules and not stands:
-            put_back_attributes()
-        return good, probes
+        return good, probed
 
     def _end_group_if_full(self, in_group: Tensor, size: Tensor) -> Tensor:
         """Returns the number of batches in the group that is open afterwards."""
         is_full = in_group >= size
         for updater in self._updaters:
-            touched = [*self._touched([updater]), *updater.accumulator.variables()]
+            touched = [*updater.touched(), *updater.accumulator.variables()]
             self._when(is_full & updater.accumulator.holds_any(), touched, updater.apply_accumulated)
         return tf.where(is_full, 0.0, in_group)
 
-    @staticmethod
-    def _touched(updaters: Sequence[Updater]) -> list[Any]:
-        return [v for u in updaters for v in (*u.changeable(), *u.variables(), *u.unlisted_variables())]
+    def _touched(self) -> list[Any]:
+        return [variable for updater in self._updaters for variable in updater.touched()]
 
     def _when(self, condition: Tensor, touched: Sequence[Variable], change: Callable[..., None], *args: Any) -> None:
         """Make a change to the `touched` variables if `condition` holds."""
@@ -206,7 +197,7 @@ def _first_false(flags: Tensor) -> Any:
     return tf.argmin(tf.cast(flags, tf.float32))
 
 
-def _probes(variables: Sequence[Variable]) -> Any:
+def probes(variables: Sequence[Variable]) -> Any:
     return tf.stack([probe(compat.copies(v)[0].read_value()) for v in variables]) if variables else tf.zeros([0])
 
 

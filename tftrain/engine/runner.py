@@ -1,6 +1,7 @@
 """Runs the many steps of a dispatch at once, compiled as the plan says."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from tftrain import compat
 from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk
-from tftrain.engine import graphs, guard, metrics, plan, ranges, stand_ins
+from tftrain.engine import eager_guard, graphs, guard, metrics, plan, ranges, stand_ins
 from tftrain.engine.forward import Forward
 from tftrain.engine.learner import Learner
 from tftrain.engine.stash import Stash
@@ -107,7 +108,7 @@ class Runner:
                     apply = updater.apply_accumulated
                     with self._tracing_updates(xla=False):
                         traced = self.jit != "eager" and tf.function(apply, autograph=False).get_concrete_function()
-                    self._group_ends[updater] = traced or apply
+                    self._group_ends[updater] = traced or functools.partial(eager_guard.end_group, updater)
                 with self._learner.replicas.reporting_lost_workers(), self._learner.replicas.placed():
                     self._group_ends[updater]()
 

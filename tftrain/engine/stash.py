@@ -18,6 +18,7 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self._kept: dict[int, tuple[Any, Any]] = {}
         self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._rules: dict[int, compat.RulesMemory] = {}
         self.add(variables)
 
     def add(self, variables: Iterable[Variable]) -> None:
@@ -43,6 +44,10 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
             if not compat.is_stock(type(metric)) and id(metric) not in self._attributes:
                 self._attributes[id(metric)] = metric, _copied(compat.users_attributes(metric))
 
+    def add_rules(self, rules: Iterable[Any]) -> None:
+        """What optimizers and constraints hold in Python."""
+        self._rules |= {id(rule): compat.RulesMemory([rule]) for rule in rules if id(rule) not in self._rules}
+
     def changed(self, variable: Variable) -> bool:
         replica_copy = compat.copies(variable)[0]
         return not np.array_equal(replica_copy, self._kept[id(replica_copy)][1])
@@ -60,6 +65,8 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
             variable.assign(value, read_value=False)
         for metric, attributes in self._attributes.values():
             vars(metric).update(_copied(attributes))
+        for memory in reversed(self._rules.values()):  # Of what two hold, the earlier memory counts.
+            memory.put_back()
 
     def __exit__(self, *error: object) -> None:
         self.put_back()

@@ -15,6 +15,7 @@ from tftrain.compat.types import Tensor
 from tftrain.data import batches
 from tftrain.data.feed import MAX_CHUNK_BATCHES, Chunk, capacity
 from tftrain.engine import guard, metrics, plan
+from tftrain.engine.eager_guard import EagerGuardedStep
 from tftrain.engine.forward import Counters, Forward
 from tftrain.engine.guard import Controls, GuardedStep, Tally
 from tftrain.engine.learner import Learner
@@ -37,7 +38,8 @@ class Dispatch(NamedTuple):
 class StepLoop:
     def __init__(self, learner: Learner, forward: Forward, form: batches.Form, mode: str, careful: bool) -> None:
         self._learner, self._forward, self._mode = learner, forward, mode
-        self.guarded = GuardedStep(learner, forward, mode in plan.XLA_MODES, careful)
+        guarded = EagerGuardedStep if mode == plan.EAGER else GuardedStep
+        self.guarded = guarded(learner, forward, mode in plan.XLA_MODES, careful)
         self._columns = _RATES + len(learner.rate.optimizers) * (forward.training and learner.rate.every_step)
         self._by_update = forward.training and learner.rate.of_updates is not None  # Its factors are a last column.
         self._columns += self._by_update

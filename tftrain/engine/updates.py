@@ -61,6 +61,7 @@ class Updater:
         self.groups: list[tuple[Any, list[Any]]] = []
         self.factors: dict[int, float] = {}  # Of the rate, by the `id` of a weight's copies.
         self.trained: list[Any] = []  # The variables that get gradients now.
+        self.was_resumed = False
         self._also_written: dict[int, dict[int, Any]] = {}  # By the `id` of a group's optimizer, and their own.
         with replicas.placed():
             self.rate.follow(compat.members(self.optimizer))
@@ -104,6 +105,15 @@ class Updater:
         found = [v for optimizer, _ in self.groups for v in compat.optimizer_variables(optimizer)]
         return [*found, *self.loss_scale.variables]
 
+    def touched(self) -> list[Any]:
+        """All that an update may assign."""
+        return [*self.changeable(), *self.variables(), *self.unlisted_variables()]
+
+    def shared_variables(self) -> list[Any]:
+        """What an update may assign that a copy of the optimizer would assign too, such as a constraint's counter."""
+        written = [variable for group in self._also_written.values() for variable in group.values()]
+        return written + watch.reachable_variables([rule for rule in self.constraints() if not compat.is_stock(rule)])
+
     def variables_so_far(self) -> list[Any]:
         """Also those that the optimizer has before it is built for any group."""
         own = compat.optimizer_variables(self.optimizer)
@@ -117,8 +127,13 @@ class Updater:
 
     def rules(self) -> list[Any]:
         """The optimizers and the constraints that an update calls."""
-        constraints = [variable.constraint for variable in self.trained if variable.constraint is not None]
-        return [*(optimizer for optimizer, _ in self.groups), *constraints]
+        return [*(member for optimizer, _ in self.groups for member in compat.members(optimizer)), *self.constraints()]
+
+    def constraints(self) -> list[Any]:
+        return [variable.constraint for variable in self.trained if variable.constraint is not None]
+
+    def has_users_rules(self) -> bool:
+        return not all(map(compat.is_stock, self.rules()))
 
     def find_state(self, traces: bool) -> None:
         """Of a user's optimizer or constraint, before the guard or a resume needs it.

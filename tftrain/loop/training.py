@@ -94,6 +94,8 @@ def _after_tracing(run: OpenRun, forward: Forward) -> None:
         if why := forward.unsaveable_state(within_epoch=run.progress.position > 0):
             warn(f"The run goes on, but not exactly as an uninterrupted one: {why}.")
         state.restore_traced(run, run.untraced)
+        for updater in run.learner.updaters.values():
+            updater.was_resumed = run.progress.step > 0
     if run.saver.folder:
         run.hyperparameters.note_trace(run.progress.step)
     names, validates = forward.names(), run.request.val is not None

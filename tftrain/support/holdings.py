@@ -1,4 +1,4 @@
-"""What an object holds, at any depth, a copy of that, and a way back to it.
+"""What an object holds, at any depth, and a copy of that.
 
 `copy.deepcopy` would copy a library's objects too, and leave a closure tied to the original.
 """
@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 Contents = dict[Any, Any]  # By key, index or attribute name.
 Graph = dict[int, tuple[Any, Contents]]  # Each object with its contents, by its `id`.
@@ -80,25 +78,8 @@ def put(holder: Any, key: Any, value: Any) -> None:
         _by_key(holder)[key] = value
 
 
-def remember(root: Any, contents_of: Callable[[Any], Contents]) -> Callable[[], None]:
-    """Returns a function that makes all that `root` holds as it is now. It changes each holder in place."""
-    graph = reach(root, contents_of).values()
-    arrays = [(value, value.copy()) for value, _ in graph if isinstance(value, np.ndarray) and value.flags.writeable]
-
-    def put_back() -> None:
-        for array, values in arrays:
-            array[...] = values
-        for holder, then in graph:
-            now = contents_of(holder)
-            if isinstance(holder, (set, deque)):
-                holder.clear()
-                now = {}
-            for key in reversed([key for key in now if key not in then]):
-                del _by_key(holder)[key]
-            for key in [key for key in then if key not in now or now[key] is not then[key]]:
-                put(holder, key, then[key])
-
-    return put_back
+def remove(holder: Any, key: Any) -> None:
+    del _by_key(holder)[key]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -75,6 +75,11 @@ def a_step_of_its_own():
     return Setup(model, "mse", optimizers.SGD(0.1), *data.split(arrays))
 
 
+def a_loss_of_its_own():
+    model, arrays, _ = combinations.regression(custom.UserModelWithPenalty(0.7, 2), "sum_over_batch_size")
+    return Setup(model, "mse", optimizers.SGD(0.1), *data.split(arrays))
+
+
 def nested_names():
     model, arrays, settings = combinations.nested_outputs("sum_over_batch_size")
     train, val = data.split(arrays[:2])
@@ -169,6 +174,7 @@ SHOWN_BY = {
     "Masks in metrics": [padded_sequences],
     "Scalar metrics": [one_value_a_batch],
     "Values of a model's own step": [a_step_of_its_own],
+    "A model's own loss": [a_loss_of_its_own],
     "Names of outputs": [nested_names],
     "Values by class": [two_thresholds],
     "State in validation": [memory_and_seeds],
@@ -184,11 +190,12 @@ SHOWN_BY = {
     "Finite data with steps": [fewer_steps_than_batches],
 }
 
+COMPILED = a_step_of_its_own, a_loss_of_its_own
 OF_TRAINER_ALONE = {"Plain functions", "Flat metric lists", "Finite data with steps"}
 
 # On this Keras, `Model.fit` does as tftrain does.
 SAME_HERE = (
-    {"Random layers on Keras 2", "An optimizer's own minimize"}
+    {"Random layers on Keras 2", "A model's own loss", "An optimizer's own minimize"}
     if KERAS_3
     else {"Shapes", "Masks in metrics", "Flat metric lists"}
 )
@@ -196,7 +203,7 @@ SAME_HERE = (
 
 def pack(cases):
     return [
-        Pack(case.subject.__name__, (case,), build, (Way(jit="eager", compiled=case.subject is a_step_of_its_own),))
+        Pack(case.subject.__name__, (case,), build, (Way(jit="eager", compiled=case.subject in COMPILED),))
         for case in cases
     ]
 
