@@ -135,6 +135,19 @@ def test_a_diagnostic_leaves_it_as_it_was(kind, jit, diagnose):
     assert weight(fit.model) == approx(with_model_fit(kind, 2), rel=1e-5)
 
 
+def test_check_compares_with_an_eager_step_of_keras():
+    class Counting(keras.constraints.Constraint):
+        calls = 0
+
+        def __call__(self, w):
+            self.calls += 1
+            return w - 0.1 * self.calls
+
+    assert "keras" not in [
+        finding.kind for finding in tftrain.check(trainer(**setup(Counting), jit="eager"), [TOY] * 3)
+    ]
+
+
 def resumed(kind):
     for epochs in (1, 3):
         with trainer(**setup(kind), jit="eager", run_dir="run") as fit:

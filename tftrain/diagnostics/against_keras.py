@@ -75,7 +75,8 @@ def _with_keras(trial: Scratch, twin: Handle, batches: list[Any], rounding: floa
     learner, runs = twin.learner, []
     own = {name: compat.unused_copy(optimizer) for name, optimizer in trial.own_optimizers.items()}
     optimizer = _optimizer(trial.original.learner, learner)
-    model = compat.compiled_twin(learner.model, optimizer=optimizer, **_settings(learner))
+    eagerly = twin.options.jit == "eager"  # A trace would freeze what the step works out in Python.
+    model = compat.compiled_twin(learner.model, optimizer=optimizer, run_eagerly=eagerly, **_settings(learner))
     vars(model).update({name: copy for name, copy in own.items() if name != "optimizer"})
     held = [optimizer for optimizer in vars(model).values() if compat.is_keras_optimizer(optimizer)]
     for nudge in (0, rounding):
