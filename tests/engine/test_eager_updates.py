@@ -111,6 +111,17 @@ def test_an_update_that_is_rejected_leaves_all_as_it_was(kind, place, accumulate
     assert weight(fit.model) == approx(with_model_fit(kind, 2))
 
 
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 takes no variable after build")
+def test_a_rejected_update_leaves_no_slot_in_the_optimizers_list():
+    class Adding(Hidden):
+        def update_step(self, gradient, variable):
+            self.add_variable_from_reference(variable, "square").assign(gradient**2)
+
+    fit = trainer(optimizer=Adding(), jit="eager", on_nan="skip")
+    fit.fit([(*TOY, np.full(4, 1e37, "float32"))], epochs=1)
+    assert len(fit.optimizer.variables) == 2  # Its count and its momentum.
+
+
 def test_an_update_that_fails_on_ordinary_gradients_is_named_and_undone():
     class Failing(InPython):
         def update_step(self, gradient, variable, *rate):

@@ -35,6 +35,12 @@ class Forwarding(Wrapper):
     )
 
 
+class SharingItsRate(Wrapper):
+    def __init__(self, inner):
+        super().__init__(inner)
+        vars(self)["_learning_rate"] = inner.learning_rate
+
+
 class WithItsOwnRate(keras.optimizers.SGD):
     learning_rate = property(lambda self: self.rate)
 
@@ -78,7 +84,7 @@ def before_epoch(number, action):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("make", [lambda: Forwarding(sgd()), WithItsOwnRate])
+@pytest.mark.parametrize("make", [lambda: Forwarding(sgd()), lambda: SharingItsRate(sgd()), WithItsOwnRate])
 def test_a_schedule_sets_the_rate_that_the_optimizer_shows(make):
     fit = shifts(make(), schedule=lambda epoch: [0.1, 0.01][epoch], freeze={"a": 1})
     assert fit.fit(TOY, epochs=2).history["learning_rate"] == approx([0.1, 0.01])
@@ -163,6 +169,14 @@ def test_it_may_change_some_gradients_and_pass_others_on():
     fit = shifts(Halving(0.1))
     fit.fit(TOY, epochs=1)
     assert moved(fit) == [0.05, 0.1]
+
+
+@pytest.mark.core
+def test_a_constraint_that_does_nothing_changes_nothing_for_an_optimizer_that_counts_its_traces():
+    fits = [trainer(toy(kernel_constraint=rule), optimizer="nadam") for rule in (None, lambda w: w)]
+    for fit in fits:
+        fit.fit(TOY, epochs=3)
+    assert same_bits(fits[0].model, fits[1].model)
 
 
 class Noisy(keras.optimizers.SGD):

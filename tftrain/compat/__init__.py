@@ -16,6 +16,7 @@ from tftrain.compat.losses import (
     added_loss, as_compile_passes, as_loss, comes_from_logits, mask_of, redirected_losses, reduced, unreduced,
     with_mask,
 )  # fmt: skip
+from tftrain.compat.mementos import RulesMemento
 from tftrain.compat.metrics import copy_metric, layer_metrics, loss_trackers, metric_mode, users_attributes
 from tftrain.compat.models import (
     BOOKKEEPING, CONFIGURABLE, VARIABLE_SETTINGS, all_layers, bypassed_methods, is_model,
@@ -34,7 +35,6 @@ from tftrain.compat.randomness import GENERATORS, random_states, seed_state, shi
 from tftrain.compat.rates import scaled_rates
 from tftrain.compat.twins import (
     as_part_of_build, build_optimizer, clone_optimizer, copy_settings, move_into_scope, twins_within, unused_copy,
-    RulesMemory,
 )  # fmt: skip
 from tftrain.compat.variables import (
     copies, is_distributed, is_table, is_variable, plain_variables, read, serial_number, snapshot, tf_variable,

@@ -17,10 +17,9 @@ from tftrain.compat import optimizers
 from tftrain.compat.optimizers import MULTI, inner_optimizer, is_keras_optimizer, is_legacy, optimizer_is_built
 from tftrain.compat.types import Optimizer, Variable
 from tftrain.compat.variables import is_variable, read, write
-from tftrain.compat.version import KERAS_3, is_stock, keras
+from tftrain.compat.version import KERAS_3, is_stock
 from tftrain.support import holdings
 from tftrain.support.holdings import Contents
-from tftrain.support.memory import Memory
 from tftrain.support.notes import notes
 
 _CLIPPING = "_clipnorm_fn", "_clipvalue_fn", "_global_clipnorm_fn"  # A legacy optimizer makes them of its numbers.
@@ -48,31 +47,6 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
 def as_part_of_build(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     """A twin gets nothing that the optimizer makes in this block, such as slots at their first use, or a count."""
     return _noting_builds(optimizer, lambda part: notes(part, keep=False).built is not None)
-
-
-class RulesMemory(Memory):
-    """Of optimizers and constraints. What is within a closure is somebody else's."""
-
-    def __init__(self, rules: Sequence[Any]) -> None:
-        held = [part for rule in rules for part in optimizers.all_optimizers(rule)]
-        self._records = [(notes(part), notes(part).built) for part in held]
-        # An optimizer that a wrapper builds at its first use stays built, since Keras offers no way back.
-        self._unbuilt = {id(part) for part in held if not optimizer_is_built(part)} - set(map(id, rules))
-        super().__init__(list(rules), self._held)
-
-    def put_back(self) -> None:
-        super().put_back()
-        for own, built in self._records:
-            own.built = built
-
-    def _held(self, value: Any) -> Contents:
-        if id(value) in self._unbuilt:
-            return {}
-        if is_keras_optimizer(value):  # On Keras 2, `add_variable` may lengthen that list at any time.
-            return optimizers.settings_of(value) | {k: v for k, v in vars(value).items() if k == "_variables"}
-        if isinstance(value, keras.constraints.Constraint):
-            return dict(vars(value))
-        return holdings.contents(value) if holdings.is_mutable(value) or isinstance(value, tuple) else {}
 
 
 def clone_optimizer(optimizer: Optimizer, same_rate: bool = False, copies: dict[int, Any] | None = None) -> Any:

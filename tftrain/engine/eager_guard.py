@@ -19,7 +19,7 @@ from tftrain.engine.learner import unique
 from tftrain.engine.stash import Stash
 from tftrain.engine.updates import Updater, half_squared
 from tftrain.errors import warn
-from tftrain.support.memory import Memory
+from tftrain.support.memento import Memento
 
 
 class EagerGuardedStep(GuardedStep):
@@ -63,20 +63,20 @@ def _attempt(updaters: list[Updater], update: Callable[[], object], keep: bool =
         return unique(compat.tf_variable(variable) for updater in updaters for variable in updater.touched())
 
     stash = Stash([*touched(), *(variable for updater in updaters for variable in updater.shared_variables())])
-    memory = compat.RulesMemory([rule for updater in updaters for rule in updater.rules()])
+    memento = compat.RulesMemento([rule for updater in updaters for rule in updater.rules()])
     with stash.adding_new():
         update()
     updated = touched()
     culprit = next(itertools.compress(updated, ~np.isfinite(probes(updated))), None)
     if culprit is not None or not keep:
         stash.put_back()
-        memory.put_back()
+        memento.put_back()
     elif any(updater.was_resumed for updater in updaters):
-        _warn_of_lost_state(updaters, memory)
+        _warn_of_lost_state(updaters, memento)
     return culprit
 
 
-def _warn_of_lost_state(updaters: list[Updater], memory: Memory) -> None:
+def _warn_of_lost_state(updaters: list[Updater], memento: Memento) -> None:
     optimizers = [held for updater in updaters for held in compat.all_optimizers(updater.optimizer)]
 
     def is_saved(holder: Any, key: Any) -> bool:
@@ -84,7 +84,7 @@ def _warn_of_lost_state(updaters: list[Updater], memory: Memory) -> None:
         value = vars(holder).get(key) if compat.is_keras_optimizer(holder) and key[0] != "_" else None
         return isinstance(value, (int, float)) and any(vars(optimizer).get(key) is value for optimizer in optimizers)
 
-    if not all(is_saved(*change) for change in memory.changes()):
+    if not all(is_saved(*change) for change in memento.changes()):
         warn(
             "The run goes on, but maybe not exactly as an uninterrupted one: the optimizer or a constraint keeps "
             "something in Python, which was not saved. Keep it in variables that its __init__ or build makes."

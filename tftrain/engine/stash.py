@@ -18,7 +18,7 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self._kept: dict[int, tuple[Any, Any]] = {}
         self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
-        self._rules: dict[int, compat.RulesMemory] = {}
+        self._rules: dict[int, compat.RulesMemento] = {}
         self.add(variables)
 
     def add(self, variables: Iterable[Variable]) -> None:
@@ -46,7 +46,7 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
 
     def add_rules(self, rules: Iterable[Any]) -> None:
         """What optimizers and constraints hold in Python."""
-        self._rules |= {id(rule): compat.RulesMemory([rule]) for rule in rules if id(rule) not in self._rules}
+        self._rules |= {id(rule): compat.RulesMemento([rule]) for rule in rules if id(rule) not in self._rules}
 
     def changed(self, variable: Variable) -> bool:
         replica_copy = compat.copies(variable)[0]
@@ -65,8 +65,8 @@ class Stash(contextlib.AbstractContextManager["Stash"]):
             variable.assign(value, read_value=False)
         for metric, attributes in self._attributes.values():
             vars(metric).update(_copied(attributes))
-        for memory in reversed(self._rules.values()):  # Of what two hold, the earlier memory counts.
-            memory.put_back()
+        for memento in reversed(self._rules.values()):  # Of what two hold, the earlier memento counts.
+            memento.put_back()
 
     def __exit__(self, *error: object) -> None:
         self.put_back()

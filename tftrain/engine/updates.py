@@ -226,10 +226,14 @@ class Updater:
             zeros = [tf.zeros(variable.shape, compat.tf_variable(variable).dtype) for variable in variables]
             self._call_optimizers(zeros, variables, dense=True)
 
+        # Keras 2's Nadam counts its traces. A user's optimizer has to keep the slots that it makes.
+        stock = compat.RulesMemento(list(filter(compat.is_stock, (member for member, _ in self._by_member(variables)))))
         traced = tf.function(update, autograph=False).get_concrete_function()
+        stock.put_back()
         handles = {id(outer) for outer, _ in traced.graph.captures}
         for member, _ in self._by_member(variables) if self.rate.schedule else ():
-            if handles.isdisjoint(compat.by_handle([compat.rate_source(member)])):
+            is_scheduled = any(member is own for own in self.rate.optimizers)  # A twin gets its rates from those.
+            if is_scheduled and handles.isdisjoint(compat.by_handle([compat.rate_source(member)])):
                 message = f"The update of {type(member).__name__} never reads its learning_rate, so {_NO_SCHEDULE}"
                 if not compat.is_multi(self.optimizer):  # There, the schedule may be meant for the others.
                     raise ValueError(message)

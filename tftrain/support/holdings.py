@@ -72,7 +72,7 @@ def put(holder: Any, key: Any, value: Any) -> None:
         holder.cell_contents = value
     elif isinstance(holder, set):
         holder.add(value)
-    elif isinstance(holder, (list, deque)) and key == len(holder):
+    elif isinstance(holder, (list, deque)) and key >= len(holder):
         holder.append(value)
     else:
         _by_key(holder)[key] = value

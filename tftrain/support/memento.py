@@ -20,7 +20,7 @@ _STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
 }
 
 
-class Memory:
+class Memento:
     def __init__(self, root: Any, contents_of: Callable[[Any], holdings.Contents]) -> None:
         self._graph, self._contents_of = list(holdings.reach(root, contents_of).values()), contents_of
         self._states = [(value, _state(value)) for value, _ in self._graph if type(value) in _STATES]
