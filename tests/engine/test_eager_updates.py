@@ -135,6 +135,7 @@ def test_an_update_that_fails_on_ordinary_gradients_is_named_and_undone():
     assert weight(fit.model) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("diagnose", [tftrain.check, lambda fit, data: tftrain.find_lr(fit, data, steps=10)])
 @pytest.mark.parametrize(
     ("kind", "jit"), [(InPython, "eager"), (ShrinkingInPython, "eager"), (Shrinking, False), (Noisy, False)]

@@ -173,7 +173,10 @@ def test_it_may_change_some_gradients_and_pass_others_on():
 
 @pytest.mark.core
 def test_a_constraint_that_does_nothing_changes_nothing_for_an_optimizer_that_counts_its_traces():
-    fits = [trainer(toy(kernel_constraint=rule), optimizer="nadam") for rule in (None, lambda w: w)]
+    class Idle(keras.constraints.Constraint):
+        pass
+
+    fits = [trainer(toy(kernel_constraint=rule), optimizer="nadam") for rule in (None, Idle())]
     for fit in fits:
         fit.fit(TOY, epochs=3)
     assert same_bits(fits[0].model, fits[1].model)
